@@ -1,0 +1,23 @@
+"""Sequence families, and the choice of one code for each class."""
+
+from orthokit.codes._codebook import choose_family, codebook
+from orthokit.codes._hadamard import hadamard, walsh
+from orthokit.codes._quality import Quality, quality
+from orthokit.codes._sequences import barker, zadoff_chu
+from orthokit.codes._shift_register import gold, kasami, m_sequence
+from orthokit.codes._spherical import simplex
+
+__all__ = [
+    "Quality",
+    "barker",
+    "choose_family",
+    "codebook",
+    "gold",
+    "hadamard",
+    "kasami",
+    "m_sequence",
+    "quality",
+    "simplex",
+    "walsh",
+    "zadoff_chu",
+]

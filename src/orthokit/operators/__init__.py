@@ -1,0 +1,18 @@
+"""A layer as a linear operator. Stride, groups and dilation are handled here, once."""
+
+from orthokit.operators._geometry import CONVOLUTIONS, LAYERS, Geometry, Layer
+from orthokit.operators._layers import check_materialised, named_layers, weight_problem
+from orthokit.operators._response import from_taps, half_spectrum, to_taps
+
+__all__ = [
+    "CONVOLUTIONS",
+    "LAYERS",
+    "Geometry",
+    "Layer",
+    "check_materialised",
+    "from_taps",
+    "half_spectrum",
+    "named_layers",
+    "to_taps",
+    "weight_problem",
+]

@@ -1,0 +1,79 @@
+"""Finding a model's layers, and telling whether a layer's ``weight`` is what it computes with."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.nn.utils import parametrize
+from torch.overrides import TorchFunctionMode
+
+from orthokit.errors import InputError
+from orthokit.isolation import device_of, in_mode, seeded
+from orthokit.operators._geometry import LAYERS, Layer
+
+_PRODUCTS = {
+    "linear",
+    "matmul",
+    *(f"conv{transpose}{axes}d" for transpose in ("", "_transpose") for axes in (1, 2, 3)),
+}
+
+
+def named_layers(model: nn.Module) -> dict[str, Layer]:
+    """Return the model's linear, convolutional and transposed layers, in the order of their definition."""
+    check_materialised(model)
+    return {name: module for name, module in model.named_modules() if isinstance(module, LAYERS)}
+
+
+def check_materialised(model: nn.Module) -> None:
+    """Raise if a lazy layer does not know its shape yet."""
+    for name, parameter in model.named_parameters():
+        if is_lazy(parameter):
+            raise InputError(
+                f"{name} belongs to a lazy layer and has no shape yet. Run a batch through the model first."
+            )
+
+
+def weight_problem(layer: Layer) -> str | None:
+    """Return why ``layer.weight`` is not the tensor that the layer computes with, or None if it is."""
+    if not isinstance(layer.weight, nn.Parameter) and not parametrize.is_parametrized(layer, "weight"):
+        return "a hook recomputes its weight; use torch.nn.utils.parametrizations instead"
+    base = next(kind for kind in LAYERS if isinstance(layer, kind))
+    methods = [name for name in ("forward", "_conv_forward") if hasattr(base, name)]
+    if all(getattr(type(layer), name) is getattr(base, name) for name in methods):
+        return None
+    return None if _multiplies_by_weight(layer) else "its forward pass does not use its weight as it is"
+
+
+def _multiplies_by_weight(layer: Layer) -> bool:
+    """Watch a layer with its own forward pass, which may only add padding or may standardise the weight."""
+    if isinstance(layer, nn.Linear):
+        shape = [layer.in_features]
+    else:
+        extent = (size * step for size, step in zip(layer.kernel_size, layer.dilation, strict=True))
+        shape = [layer.in_channels, *extent]
+    with torch.no_grad(), in_mode(layer, training=False), seeded(0, device_of(layer)), parametrize.cached():
+        weight = layer.weight
+        example = torch.zeros(2, *shape, dtype=weight.dtype, device=weight.device)
+        try:
+            with _ProductWatcher() as watcher:
+                layer.forward(example)
+        except (RuntimeError, TypeError, ValueError):  # It takes other input than its base class does.
+            return False
+        return len(watcher.weights) == 1 and torch.equal(watcher.weights[0].to(weight), weight)
+
+
+class _ProductWatcher(TorchFunctionMode):
+    """Record the weight of every product made inside this context."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.weights: list[Tensor] = []
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if getattr(func, "__name__", "") in _PRODUCTS:
+            self.weights.append(args[1] if len(args) > 1 else kwargs["weight"])
+        return func(*args, **(kwargs or {}))

@@ -1,0 +1,101 @@
+"""The penalty as one differentiable operation, for eager and for compiled code."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from orthokit.errors import InputError
+from orthokit.operators import Geometry, check_materialised, weight_problem
+from orthokit.penalties._evaluate import Formula, evaluate
+from orthokit.penalties._graphs import evaluate_quickly
+
+
+def orthogonality_error(layer: nn.Module) -> Tensor:
+    """Return how far a layer is from orthogonal: 0 when it is as orthogonal as its shape allows.
+
+    With ``A`` the layer's matrix on a large periodic input, it is the smaller of ``‖A·Aᵀ − I‖²``
+    and ``‖Aᵀ·A − I‖²`` per output position, leaving out inputs that a stride skips. The result is a
+    differentiable scalar in at least float32, for any Linear, Conv or ConvTranspose layer.
+
+    >>> layer = nn.Conv1d(1, 1, 3)
+    >>> layer.weight.data = torch.tensor([[[1.0, 0, 1]]]) / 2**0.5
+    >>> round(orthogonality_error(layer).item(), 5)
+    0.5
+
+    Wang, Chen, Chakraborty and Yu, "Orthogonal Convolutional Neural Networks", CVPR 2020.
+    """
+    check_materialised(layer)
+    geometry = Geometry.of(layer)
+    if problem := weight_problem(layer):  # type: ignore[arg-type]
+        raise InputError(f"Cannot measure this {type(layer).__name__}: {problem}.")
+    return total_error([layer.weight], [geometry], Formula())  # type: ignore[list-item]
+
+
+def total_error(weights: Sequence[Tensor], geometries: Sequence[Geometry], formula: Formula) -> Tensor:
+    """Return the formula's differentiable sum over the weights."""
+    # Under FSDP2 a weight is a shard. Gathering is differentiable, so each rank gets its shard's gradient.
+    weights = [weight.full_tensor() if hasattr(weight, "full_tensor") else weight for weight in weights]
+    if torch.compiler.is_compiling():
+        groups = [geometry.groups for geometry in geometries]
+        strides = [step for geometry in geometries for step in geometry.stride]
+        return _opaque_error(weights, groups, strides, *formula)[0]
+    if torch.is_grad_enabled() and any(weight.requires_grad for weight in weights):
+        return _Error.apply(geometries, formula, *weights)
+    with torch.no_grad():
+        return evaluate(weights, geometries, formula, gradient=False).total
+
+
+class _Error(torch.autograd.Function):
+    """The gradient shares most of its work with the value, so the forward pass computes both."""
+
+    @staticmethod
+    def forward(ctx: Any, geometries: Sequence[Geometry], formula: Formula, *weights: Tensor) -> Tensor:
+        total, gradients = evaluate_quickly(weights, geometries, formula)
+        ctx.save_for_backward(*gradients)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, outer: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise InputError(
+                "The orthogonality penalty has no second derivative. Keep it out of the loss that you "
+                "differentiate with create_graph=True, and use penalty.add_gradients_() instead."
+            )
+        gradients = ctx.saved_tensors
+        if any(gradient.device != outer.device for gradient in gradients):
+            return None, None, *(gradient * outer.to(gradient.device) for gradient in gradients)
+        return None, None, *torch._foreach_mul(gradients, outer)
+
+
+@torch.library.custom_op("orthokit::error", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
+def _opaque_error(
+    weights: list[Tensor], groups: list[int], strides: list[int], kind: str, squared: bool, bfloat16: bool
+) -> list[Tensor]:
+    """Return the total and then each gradient. The compiler calls this whole, as it is already tuned."""
+    steps = iter(strides)
+    geometries = [
+        Geometry(count, outputs // count, inputs, tuple(kernel), tuple(next(steps) for _ in kernel))
+        for count, (outputs, inputs, *kernel) in zip(groups, (w.shape for w in weights), strict=True)
+    ]
+    total, gradients = evaluate_quickly(weights, geometries, Formula(kind, squared, bfloat16))
+    # The compiler may reuse what we return, and on a GPU that would be the CUDA graph's own memory.
+    return [total, *(torch._foreach_mul(gradients, 1) if total.is_cuda else gradients)]
+
+
+@_opaque_error.register_fake
+def _(weights: list[Tensor], *settings: object) -> list[Tensor]:
+    gradients = [torch.empty_like(w, dtype=torch.promote_types(w.dtype, torch.float32)) for w in weights]
+    return [gradients[0].new_empty(()), *gradients]
+
+
+def _save_gradients(ctx: Any, inputs: Any, output: list[Tensor]) -> None:
+    ctx.save_for_backward(*output[1:])
+
+
+def _scale_gradients(ctx: Any, outer: list[Tensor]) -> tuple[list[Tensor] | None, ...]:
+    return [gradient * outer[0] for gradient in ctx.saved_tensors], None, None, None, None, None
+
+
+_opaque_error.register_autograd(_scale_gradients, setup_context=_save_gradients)

@@ -1,0 +1,123 @@
+"""The value and gradient of a penalty over many layers, with the layers of one shape batched."""
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from orthokit.operators import Geometry, from_taps, to_taps
+from orthokit.penalties._fourier import fourier_errors
+from orthokit.penalties._rivals import RIVALS
+
+# Entries in a temporary tensor. A CPU wants them in its cache; a GPU wants few, large launches.
+_CPU_BUDGET, _GPU_BUDGET = 2**22, 2**26
+# A layer this large gains nothing on a CPU from sharing a batch.
+_CPU_BATCH = 2**18
+
+
+class Formula(NamedTuple):
+    """What to compute of each layer."""
+
+    kind: str = "conv"
+    squared: bool = True
+    bfloat16: bool = False
+    """Whether products are made in bfloat16. Otherwise they have at least float32."""
+
+
+class Evaluation(NamedTuple):
+    """The sum over layers, and each weight's gradient if it was asked for."""
+
+    total: Tensor
+    gradients: list[Tensor]
+
+
+Job = Callable[[], Tensor]
+
+
+def evaluate(
+    weights: Sequence[Tensor],
+    geometries: Sequence[Geometry],
+    formula: Formula,
+    *,
+    gradient: bool,
+    run: Callable[[list[Job]], list[Tensor]] = lambda jobs: [job() for job in jobs],
+) -> Evaluation:
+    """Evaluate the formula on weights that need no gradient tracking. ``run`` calls independent jobs."""
+    # A float16 gradient could overflow before the strength has scaled it down.
+    gradients = [torch.empty_like(weight, dtype=_wide(weight.dtype)) for weight in weights if gradient]
+    jobs: list[Job] = [
+        functools.partial(
+            _evaluate_batch,
+            [weights[index] for index in batch],
+            geometries[batch[0]],
+            formula,
+            [gradients[index] for index in batch if gradient],
+        )
+        for batch in _batches(weights, geometries)
+    ]
+    return Evaluation(functools.reduce(lambda a, b: a + b.to(a.device), run(jobs)), gradients)
+
+
+def _batches(weights: Sequence[Tensor], geometries: Sequence[Geometry]) -> list[list[int]]:
+    alike = defaultdict(list)
+    for index, (weight, geometry) in enumerate(zip(weights, geometries, strict=True)):
+        alike[geometry, weight.device, weight.dtype].append(index)
+    batches = []
+    for indices in alike.values():
+        first = weights[indices[0]]
+        size = max(1, (_CPU_BATCH if first.is_cpu else _GPU_BUDGET // 4) // first.numel())
+        batches += [indices[start : start + size] for start in range(0, len(indices), size)]
+    return batches
+
+
+def _evaluate_batch(
+    weights: list[Tensor], geometry: Geometry, formula: Formula, gradients: list[Tensor]
+) -> Tensor:
+    """Return the sum of the layers' values, and fill in ``gradients`` unless it is empty."""
+    if formula.kind != "conv":
+        geometry = geometry.flattened()
+    first = weights[0]
+    dtype = torch.bfloat16 if formula.bfloat16 and formula.kind not in RIVALS else _wide(first.dtype)
+    # The smaller Gram matrix gives the part of the error that training can remove, with no subtraction.
+    tall = geometry.outputs > geometry.columns
+    with torch.autocast(first.device.type, enabled=False):
+        kernels = _stack([to_taps(weight, geometry) for weight in weights], dtype, tall)
+        slopes: Tensor | None
+        if formula.kind in RIVALS:
+            values, slopes = RIVALS[formula.kind](kernels[0])
+        else:
+            budget = _CPU_BUDGET if first.is_cpu else _GPU_BUDGET
+            values, slopes = fourier_errors(kernels, geometry.taps, gradient=bool(gradients), budget=budget)
+    if not formula.squared:
+        values = values.view(len(weights), -1).sum(1).sqrt()
+    if slopes is not None and gradients:
+        slopes = slopes.view(*geometry.taps, len(weights), geometry.groups, *kernels.shape[2:])
+        for out, taps in zip(gradients, (slopes.mT if tall else slopes).unbind(-4), strict=True):
+            out.copy_(from_taps(taps, geometry))
+        if not formula.squared:
+            # The root has no slope at zero, where the layer is orthogonal: leave the gradient at zero.
+            torch._foreach_mul_(gradients, torch.where(values > 0, 0.5 / values, 0).unbind())
+    return values.sum()
+
+
+def _stack(layers: list[Tensor], dtype: torch.dtype, tall: bool) -> Tensor:
+    """Join layers' taps as ``(taps, layers * groups, rows, columns)``, converting them in the same pass."""
+    *taps, groups, outputs, columns = layers[0].shape
+    count = math.prod(taps)
+    if count == 1:  # Products read a plain matrix where it lies, either way round.
+        joined = torch.cat(layers, -3) if len(layers) > 1 else layers[0]
+        joined = joined.to(dtype).view(1, -1, outputs, columns)
+        return joined.mT if tall else joined
+    rows, columns = sorted((outputs, columns))
+    joined = layers[0].new_empty(*taps, len(layers), groups, rows, columns, dtype=dtype)
+    for place, layer in zip((joined.mT if tall else joined).unbind(-4), layers, strict=True):
+        place.copy_(layer)
+    return joined.view(count, -1, rows, columns)
+
+
+def _wide(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)

@@ -1,0 +1,103 @@
+"""The orthogonality error of a batch of kernels and its gradient, in the frequency domain.
+
+With frequency response ``K = R + iJ`` and ``P = R + J``, the real matrix
+
+    H = P·Pᵀ − 2·R·Jᵀ − I
+
+has the real part of ``K·Kᴴ − I`` as its symmetric part and the imaginary part as its antisymmetric part,
+so both have one norm. The error is the mean of ``‖H‖²`` over frequencies. That takes two real products,
+and the gradient three more. ``P``, ``−2R`` and ``J`` are all linear in the kernel, so one constant matrix
+makes them, and its transpose takes their gradients back.
+"""
+
+import functools
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from orthokit.operators import half_spectrum
+from orthokit.penalties._products import multiply
+
+
+class _Band(NamedTuple):
+    """Some frequencies, as the matrices that lead from a kernel's taps to them and back."""
+
+    forward: Tensor
+    backward: Tensor
+    shares: Tensor
+    """Each frequency's weight in the mean."""
+
+
+def fourier_errors(
+    kernels: Tensor, taps: tuple[int, ...], *, gradient: bool, budget: int
+) -> tuple[Tensor, Tensor | None]:
+    """Return each kernel's error, and if asked the gradient of their sum.
+
+    ``kernels`` is ``(prod(taps), batch, rows, columns)`` with ``rows <= columns``. Frequencies are
+    taken in bands, so that a temporary tensor has about ``budget`` entries.
+    """
+    if len(kernels) == 1:
+        errors, slopes = _gram_errors(kernels[0], len(kernels[0]), gradient)
+        return errors, None if slopes is None else slopes[None].mul_(2)
+    count, batch, rows, columns = kernels.shape
+    flat = kernels.view(count, -1)
+    frequencies = math.prod(2 * size - 1 for size in taps) // 2 + 1
+    width = max(1, budget // (3 * max(flat.shape)))
+    errors, total = [], None
+    for start in range(0, frequencies, width):
+        band = _band(taps, start, min(start + width, frequencies), kernels.dtype, kernels.device)
+        planes = (band.forward @ flat).view(-1, rows, columns)
+        norms, slopes = _gram_errors(planes, len(band.shares) * batch, gradient)
+        errors.append(band.shares @ norms.view(-1, batch))
+        if slopes is not None:
+            slopes = slopes.view(-1, flat.shape[1])
+            total = band.backward @ slopes if total is None else total.addmm_(band.backward, slopes)
+    return functools.reduce(torch.add, errors), None if total is None else total.view_as(kernels)
+
+
+def _gram_errors(planes: Tensor, count: int, gradient: bool) -> tuple[Tensor, Tensor | None]:
+    """Return ``‖H‖²`` for ``count`` responses, and half of its gradient with respect to ``planes``.
+
+    ``planes`` stacks every ``P``, then every ``−2R``, then every ``J``. The first responses may be real,
+    and those have only a ``P``.
+    """
+    complex_count = (len(planes) - count) // 2
+    sizes = [count, complex_count, complex_count]
+    both, real, imaginary = planes.split(sizes)
+    residual = planes.new_empty(count, planes.shape[1], planes.shape[1])
+    complex_residual = residual[count - complex_count :]
+    multiply(both, both.mT, residual)
+    if complex_count:
+        multiply(real, imaginary.mT, complex_residual, add=True)
+    residual.diagonal(dim1=1, dim2=2).sub_(1)
+    # Row by row, because one long float32 norm loses digits on the CPU.
+    wide = torch.promote_types(planes.dtype, torch.float32)
+    errors = torch.linalg.vector_norm(residual, dim=2, dtype=wide).square_().sum(1)
+    if not gradient:
+        return errors, None
+    slopes = planes.new_empty(planes.shape)
+    of_both, of_real, of_imaginary = slopes.split(sizes)
+    if complex_count:
+        multiply(complex_residual, imaginary, of_real)
+        multiply(complex_residual.mT, real, of_imaginary)
+    multiply(residual + (residual.mT if complex_count else residual), both, of_both)
+    return errors, slopes
+
+
+@functools.cache  # Never evicted: a CUDA graph may be reading these tensors.
+def _band(taps: tuple[int, ...], start: int, stop: int, dtype: torch.dtype, device: torch.device) -> _Band:
+    spectrum = half_spectrum(taps, start, stop)
+    # Conjugate frequencies contribute equally, so all but frequency zero count twice.
+    shares = torch.full_like(spectrum.real[:, 0], 2 / math.prod(2 * size - 1 for size in taps))
+    first_complex = int(start == 0)
+    shares[:first_complex] /= 2
+    complex_rows, complex_shares = spectrum[first_complex:], shares[first_complex:]
+    forward = torch.cat([spectrum.real + spectrum.imag, -2 * complex_rows.real, complex_rows.imag])
+    backward = forward.T * 2 * torch.cat([shares, complex_shares, complex_shares])
+    return _Band(
+        forward.to(device, dtype),
+        backward.contiguous().to(device, dtype),
+        shares.to(device, torch.promote_types(dtype, torch.float32)),
+    )

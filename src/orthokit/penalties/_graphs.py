@@ -1,0 +1,83 @@
+"""On a GPU the penalty's cost is its many small launches, so a repeated evaluation replays a CUDA graph."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from orthokit.operators import Geometry
+from orthokit.penalties._evaluate import Evaluation, Formula, Job, evaluate
+
+_STREAMS = 4
+
+
+@dataclass
+class _Recording:
+    """A graph that reads weights at the addresses in ``layout`` and writes to ``result``."""
+
+    layout: object
+    graph: torch.cuda.CUDAGraph | None = None
+    result: Evaluation | None = None
+
+
+# Keyed by the first weight, so that a graph's memory is freed with its model.
+_recordings = WeakIdKeyDictionary()
+
+
+def evaluate_quickly(
+    weights: Sequence[Tensor], geometries: Sequence[Geometry], formula: Formula
+) -> Evaluation:
+    """Return value and gradients. The gradients may be overwritten by the next call on these weights."""
+    if not _can_record(weights):
+        return evaluate(weights, geometries, formula, gradient=True)
+    layout = [(weight.data_ptr(), weight.dtype, weight.stride()) for weight in weights]
+    known = _recordings.setdefault(weights[0], {})
+    key = (tuple(geometries), formula)
+    recording = known.get(key)
+    if recording is None or recording.layout != layout:
+        # Record only once the weights are seen to stay where they are.
+        known[key] = _Recording(layout)
+        return evaluate(weights, geometries, formula, gradient=True)
+    with torch.cuda.device(weights[0].device):
+        if recording.graph is None or recording.result is None:
+            recording.graph, recording.result = _record(weights, geometries, formula)
+        recording.graph.replay()
+    return Evaluation(recording.result.total.clone(), recording.result.gradients)
+
+
+def _record(
+    weights: Sequence[Tensor], geometries: Sequence[Geometry], formula: Formula
+) -> tuple[torch.cuda.CUDAGraph, Evaluation]:
+    run = functools.partial(_overlap, streams=[torch.cuda.Stream() for _ in range(_STREAMS)])
+    # One ordinary run gives each stream its cuBLAS workspace before the capture.
+    evaluate(weights, geometries, formula, gradient=True, run=run)
+    graph = torch.cuda.CUDAGraph()
+    # Other threads, such as a loader's, may go on using the GPU meanwhile.
+    with torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
+        return graph, evaluate(weights, geometries, formula, gradient=True, run=run)
+
+
+def _can_record(weights: Sequence[Tensor]) -> bool:
+    first = weights[0]
+    return (
+        first.is_cuda
+        and all(type(weight) is torch.nn.Parameter and weight.device == first.device for weight in weights)
+        and not torch.cuda.is_current_stream_capturing()
+    )
+
+
+def _overlap(jobs: list[Job], streams: list[torch.cuda.Stream]) -> list[Tensor]:
+    """Run the jobs side by side: no single shape fills the GPU."""
+    main = torch.cuda.current_stream()
+    for stream in streams:
+        stream.wait_stream(main)
+    results = []
+    for index, job in enumerate(jobs):
+        with torch.cuda.stream(streams[index % len(streams)]):
+            results.append(job())
+    for stream in streams:
+        main.wait_stream(stream)
+    return results

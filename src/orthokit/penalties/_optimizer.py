@@ -1,0 +1,45 @@
+"""Adding a term to the loss from inside an optimiser's step."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+AddTerm = Callable[[int, Tensor | None, set[int]], Tensor]
+
+
+def attach(optimizer: Optimizer, add_term: AddTerm, first_step: int) -> RemovableHandle:
+    """Call ``add_term(step, loss_scale, ids_of_parameters)`` whenever the optimiser has fresh gradients."""
+    # Accelerate's and Lightning's wrappers pass the step on to the real optimiser, which runs the hooks.
+    while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
+        optimizer = inner
+    return optimizer.register_step_pre_hook(_BeforeStep(add_term, first_step))
+
+
+class _BeforeStep:
+    def __init__(self, add_term: AddTerm, step: int) -> None:
+        self.add_term, self.step = add_term, step
+
+    def __call__(
+        self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+        step, self.step = self.step, self.step + 1
+        owned = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+        # GradScaler leaves the unscaling to a fused optimiser, and tells it the scale through this attribute.
+        scale = getattr(optimizer, "grad_scale", None)
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if closure is None:
+            self.add_term(step, scale, owned)
+            return None
+
+        def closure_with_term() -> Any:
+            # The closure clears the gradients, so the term comes after it. L-BFGS needs the value too.
+            loss = closure()
+            term = self.add_term(step, scale, owned)
+            return loss if loss is None else loss + term
+
+        if len(args) > 1:
+            return (args[0], closure_with_term, *args[2:]), kwargs
+        return args, kwargs | {"closure": closure_with_term}

@@ -1,0 +1,163 @@
+"""The penalty over a whole model."""
+
+import math
+from collections.abc import Callable
+from typing import Literal, get_args
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from orthokit.errors import InputError
+from orthokit.hardware import has_fast_bfloat16
+from orthokit.operators import Geometry, Layer
+from orthokit.penalties import _optimizer
+from orthokit.penalties._autograd import total_error
+from orthokit.penalties._evaluate import Formula
+from orthokit.penalties._report import LayerReport, PenaltyReport
+from orthokit.penalties._selection import Selection, select, weight_parameters
+
+Kind = Literal["conv", "kernel", "coherence", "srip", "spectral"]
+Precision = Literal["auto", "float32", "bfloat16"]
+
+DEFAULT_STRENGTHS = {"conv": 1e-4, "kernel": 1e-4, "coherence": 1e-3, "srip": 1e-3, "spectral": 1e-3}
+
+
+class OrthogonalityPenalty:
+    """``strength`` times the sum of the chosen layers' orthogonality errors.
+
+    Use one of three forms: add ``penalty()`` to the loss, call :meth:`add_gradients_` after the
+    backward pass, or :meth:`attach` it to the optimiser.
+
+    Args:
+        model: Any module. The penalty follows it across devices and types.
+        strength: A number, or a function of the step number. The default depends on ``kind``.
+        kind: ``conv`` is the error of the whole operator. The others see only the kernel as a matrix.
+        layers: ``auto`` leaves out the stem, output layers and depthwise layers, and ``all`` does not.
+            Or a name pattern, a type, a module, a function of ``(name, layer)``, or a list of those.
+        squared: If false, each layer contributes the root of its error.
+        precision: The type of the matrix products. ``auto`` is bfloat16 under autocast.
+            float64 weights are multiplied in float64 unless this is ``bfloat16``.
+        every: Run on every n-th step only, n times as strongly.
+
+    >>> model = nn.Sequential(nn.Conv2d(8, 8, 3), nn.ReLU())
+    >>> _ = nn.init.zeros_(model[0].weight)
+    >>> OrthogonalityPenalty(model, strength=0.5)().item()
+    4.0
+
+    Wang, Chen, Chakraborty and Yu, "Orthogonal Convolutional Neural Networks", CVPR 2020.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        strength: float | Callable[[int], float] | None = None,
+        kind: Kind = "conv",
+        layers: Selection = "auto",
+        *,
+        squared: bool = True,
+        precision: Precision = "auto",
+        every: int = 1,
+    ) -> None:
+        for name, value, choices in (("kind", kind, Kind), ("precision", precision, Precision)):
+            if value not in get_args(choices):
+                raise InputError(f"{name} must be one of {', '.join(get_args(choices))}, not {value!r}.")
+        self.strength = DEFAULT_STRENGTHS[kind] if strength is None else strength
+        if not callable(self.strength) and not 0 <= self.strength < math.inf:
+            raise InputError(f"strength must be finite and not negative, not {strength}.")
+        if every < 1:
+            raise InputError(f"every must be at least 1, not {every}.")
+        self.kind, self.squared, self.precision, self.every = kind, squared, precision, every
+        self._rows = select(model, layers)
+        self._layers = [(layer, Geometry.of(layer)) for _, layer, reason in self._rows if reason is None]
+
+    def __call__(self, step: int | None = None) -> Tensor:
+        """Return the penalty as a differentiable scalar. A schedule or ``every`` needs the ``step``."""
+        return self._value(self._layers, step)
+
+    def add_gradients_(self, step: int | None = None) -> Tensor:
+        """Add the penalty's gradient to each ``.grad``, and return its value.
+
+        Call it once for each optimiser step: after ``scaler.unscale_``, and before clipping.
+        """
+        return self._add_gradients(step, None, None)
+
+    def attach(self, optimizer: torch.optim.Optimizer, *, first_step: int = 0) -> RemovableHandle:
+        """Add the gradient at each ``optimizer.step``, until ``.remove()`` is called on the result.
+
+        It reaches only that optimiser's parameters. When resuming, give the steps so far as ``first_step``.
+        """
+        owned = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+        if not self._owned_layers(owned):
+            raise InputError(
+                "This optimiser holds none of the penalised weights. Build both from the same model, "
+                "after any sharding."
+            )
+        return _optimizer.attach(optimizer, self._add_gradients, first_step)
+
+    @torch.no_grad()
+    def report(self) -> PenaltyReport:
+        """Return each layer's error, in at least float32, or the reason why it is skipped."""
+        formula = Formula(self.kind, self.squared)
+        return PenaltyReport(
+            LayerReport(
+                name,
+                tuple(layer.weight.shape),
+                None if reason else total_error([layer.weight], [Geometry.of(layer)], formula).item(),
+                reason,
+            )
+            for name, layer, reason in self._rows
+        )
+
+    def _value(self, layers: list[tuple[Layer, Geometry]], step: int | None) -> Tensor:
+        strength = self._strength_at(step)
+        if strength == 0:
+            return torch.zeros((), device=layers[0][0].weight.device)
+        weights = [layer.weight for layer, _ in layers]
+        formula = Formula(self.kind, self.squared, self._uses_bfloat16(weights[0]))
+        return strength * total_error(weights, [geometry for _, geometry in layers], formula)
+
+    def _strength_at(self, step: int | None) -> float:
+        if step is None and (callable(self.strength) or self.every > 1):
+            # Counting calls instead would go wrong under accumulation, closures and resuming.
+            raise InputError("A strength schedule or every > 1 needs the step number: call penalty(step).")
+        step = step or 0
+        if step % self.every:
+            return 0.0
+        return self.every * (self.strength(step) if callable(self.strength) else self.strength)
+
+    def _uses_bfloat16(self, weight: Tensor) -> bool:
+        if self.precision != "auto":
+            return self.precision == "bfloat16"
+        device = weight.device
+        if weight.dtype == torch.float64 or not torch.is_autocast_enabled(device.type):
+            return False
+        # A Gram matrix overflows float16, so float16 autocast gets the quickest type with enough range.
+        return torch.get_autocast_dtype(device.type) == torch.bfloat16 or has_fast_bfloat16(device)
+
+    def _owned_layers(self, owned: set[int] | None) -> list[tuple[Layer, Geometry]]:
+        return [row for row in self._layers if _trained(row[0], owned)]
+
+    @torch.enable_grad()
+    def _add_gradients(self, step: int | None, scale: Tensor | None, owned: set[int] | None) -> Tensor:
+        layers = self._owned_layers(owned)
+        value = self._value(layers, step) if layers else torch.zeros(())
+        if not value.requires_grad:
+            return value
+        parameters = [parameter for layer, _ in layers for parameter in _trained(layer, owned)]
+        # Unlike backward(), grad() runs none of the hooks with which DDP and FSDP reduce gradients.
+        gradients = torch.autograd.grad(value if scale is None else value * scale.squeeze(), parameters)
+        existing, additions = [], []
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            if parameter.grad is None:
+                parameter.grad = gradient
+            else:
+                existing.append(parameter.grad)
+                additions.append(gradient)
+        if existing:
+            torch._foreach_add_(existing, additions)
+        return value.detach()
+
+
+def _trained(layer: Layer, owned: set[int] | None) -> list[nn.Parameter]:
+    return [parameter for parameter in weight_parameters(layer) if owned is None or id(parameter) in owned]

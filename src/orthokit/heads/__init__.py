@@ -1,0 +1,23 @@
+"""Classifiers made of fixed class codes, their loss, and their closest rival."""
+
+from orthokit.heads._attach import attach_code_head, attach_linear_head, attach_osl_head, to_linear
+from orthokit.heads._code_head import CodeHead, default_sharpness
+from orthokit.heads._ensemble import CodeEnsemble
+from orthokit.heads._loss import DEFAULT_BETA, CodeLoss
+from orthokit.heads._osl import OSLHead
+from orthokit.heads._probe import find_classifiers, scores_of
+
+__all__ = [
+    "DEFAULT_BETA",
+    "CodeEnsemble",
+    "CodeHead",
+    "CodeLoss",
+    "OSLHead",
+    "attach_code_head",
+    "attach_linear_head",
+    "attach_osl_head",
+    "default_sharpness",
+    "find_classifiers",
+    "scores_of",
+    "to_linear",
+]

@@ -1,0 +1,55 @@
+"""The support network's inputs: for each step, one sample of each class, projected."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from orthokit.errors import InputError
+from orthokit.init._sample import Sample
+from orthokit.init._tsne import principal_components, tsne
+
+Projection = Literal["tsne", "pca", "umap", "one-hot"]
+
+# Pairs of points that are embedded together. This many stay in a CPU's cache.
+_PAIRS = 2**18
+
+
+def project(sample: Sample, steps: int, projection: Projection, perplexity: float) -> Iterator[Tensor]:
+    """Yield ``steps`` tensors of ``(classes, 2)`` points, or the identity matrix for ``one-hot``."""
+    counts = sample.labels.bincount()
+    classes = len(counts)
+    if projection == "one-hot":
+        yield from torch.eye(classes).expand(steps, -1, -1)
+        return
+    by_class = sample.labels.argsort(stable=True)
+    picks = by_class[counts.cumsum(0) - counts + (torch.rand(steps, classes) * counts).long()]
+    for chunk in picks.split(max(1, _PAIRS // classes**2)):
+        distances = torch.stack([_squared_distances(sample.inputs(rows)) for rows in chunk])
+        if projection == "pca" or classes == 2:  # Two points have one arrangement, at any scale.
+            yield from principal_components(distances)[..., :2]
+        elif projection == "tsne":
+            # A point cannot have more effective neighbours than there are other points.
+            yield from tsne(distances, min(perplexity, classes - 1))
+        else:
+            yield from map(_umap, principal_components(distances))
+
+
+def _squared_distances(inputs: Tensor) -> Tensor:
+    flat = inputs.flatten(1).float()
+    flat = flat - flat.mean(0)
+    gram = flat @ flat.T
+    return (gram.diagonal() + gram.diagonal()[:, None] - 2 * gram).clamp_min_(0)
+
+
+def _umap(points: Tensor) -> Tensor:
+    try:
+        import umap
+    except ImportError as error:
+        raise InputError(
+            'projection="umap" needs the umap-learn package. Install it, or use tsne.'
+        ) from error
+    seed = int(torch.randint(2**31, ()))
+    model = umap.UMAP(min(15, len(points) - 1), init="random", random_state=seed, n_jobs=1)
+    return torch.from_numpy(model.fit_transform(points.cpu().numpy()))

@@ -1,0 +1,37 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import settings
+from PIL import Image
+
+settings.register_profile("quick", max_examples=60, deadline=None, derandomize=True, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def digits():
+    """Real 8×8 images from 0 to 1, and their labels."""
+    from sklearn.datasets import load_digits
+
+    data = load_digits()
+    return torch.tensor(data.images[:, None] / 16, dtype=torch.float32), torch.tensor(data.target)
+
+
+@pytest.fixture(scope="session")
+def write_folder(digits):
+    """Write some digits as class folders: ``write_folder(root, {"name": digit}, count, skip)``."""
+    images, labels = digits
+
+    def write(root, classes, count=12, skip=0):
+        for name, digit in classes.items():
+            (root / name).mkdir(parents=True, exist_ok=True)
+            for number, image in enumerate(images[labels == digit][skip : skip + count, 0], skip):
+                Image.fromarray(np.uint8(image.numpy() * 255)).save(root / name / f"{number}.png")
+        return root
+
+    return write

@@ -1,7 +1,7 @@
 """Contexts that let us run a user's model and leave no trace on it or on the process."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -11,6 +11,11 @@ from torch import Tensor, nn
 def device_of(model: nn.Module) -> torch.device:
     """Return the device of the model's first parameter."""
     return next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
+
+
+def no_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    """Suspend the caller's autocast. The meta device has none to suspend."""
+    return nullcontext() if device.type == "meta" else torch.autocast(device.type, enabled=False)
 
 
 @contextmanager

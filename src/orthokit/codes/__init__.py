@@ -2,6 +2,7 @@
 
 from orthokit.codes._codebook import choose_family, codebook
 from orthokit.codes._hadamard import hadamard, walsh
+from orthokit.codes._output import preview, save
 from orthokit.codes._quality import Quality, quality
 from orthokit.codes._sequences import barker, zadoff_chu
 from orthokit.codes._shift_register import gold, kasami, m_sequence
@@ -16,7 +17,9 @@ __all__ = [
     "hadamard",
     "kasami",
     "m_sequence",
+    "preview",
     "quality",
+    "save",
     "simplex",
     "walsh",
     "zadoff_chu",

@@ -21,6 +21,15 @@ class Quality:
     codes_checked: int
     """How many codes were compared with all the others."""
 
+    def __str__(self) -> str:
+        return (
+            f"largest cosine           {self.largest_cosine:.4f}\n"
+            f"largest absolute cosine  {self.largest_absolute_cosine:.4f}\n"
+            f"its Welch bound          {self.welch_bound:.4f}\n"
+            f"smallest distance        {self.smallest_distance:.4f}\n"
+            f"codes checked            {self.codes_checked:,}"
+        )
+
 
 def quality(codes: Tensor, *, sample: int | None = None) -> Quality:
     """Measure a codebook over all pairs, or over ``sample`` evenly spaced codes against all the others.

@@ -10,6 +10,7 @@ from torch.nn.functional import linear
 
 from orthokit.codes import codebook
 from orthokit.errors import InputError
+from orthokit.isolation import no_autocast
 
 
 class CodeHead(nn.Module):
@@ -82,13 +83,13 @@ class CodeHead(nn.Module):
         features = features.to(dtype)
         if self.projection is None:
             return features
-        with torch.autocast(features.device.type, enabled=False):
+        with no_autocast(features.device):
             return linear(features, self.projection.weight.to(dtype), self.projection.bias.to(dtype))
 
     def forward(self, features: Tensor) -> Tensor:
         latent = self.latent(features)
         codes = self.codes.to(latent.dtype)
-        with torch.autocast(latent.device.type, enabled=False):
+        with no_autocast(latent.device):
             # The expanded square needs memory for each class, not for each chip of each class.
             closeness = linear(2 * latent, codes, -torch.linalg.vector_norm(codes, dim=1).square())
             closeness = closeness - latent.square().sum(-1, keepdim=True)
@@ -128,5 +129,5 @@ class CodeHead(nn.Module):
 
 
 def default_sharpness(num_classes: int) -> float:
-    """Return the sharpness at which a latent on an orthogonal code has the odds ``e**6 : 1``."""
-    return (math.log(num_classes - 1) + 6) / 2
+    """Return the sharpness at which a latent on an orthogonal code is 99% sure of it."""
+    return math.log(99 * (num_classes - 1)) / 2

@@ -10,7 +10,7 @@ from orthokit.errors import InputError
 from orthokit.heads._code_head import CodeHead
 from orthokit.heads._probe import scores_of
 
-DEFAULT_BETA = 0.5
+DEFAULT_BETA = 0.2
 _NOT_DISTANCES = ("LogSoftmaxBackward", "SoftmaxBackward", "ReluBackward", "SigmoidBackward")
 
 

@@ -1,7 +1,13 @@
 """A layer as a linear operator. Stride, groups and dilation are handled here, once."""
 
 from orthokit.operators._geometry import CONVOLUTIONS, LAYERS, Geometry, Layer
-from orthokit.operators._layers import check_materialised, named_layers, weight_problem
+from orthokit.operators._layers import (
+    check_materialised,
+    named_layers,
+    stored_weight,
+    weight_parameters,
+    weight_problem,
+)
 from orthokit.operators._response import from_taps, half_spectrum, to_taps
 
 __all__ = [
@@ -13,6 +19,8 @@ __all__ = [
     "from_taps",
     "half_spectrum",
     "named_layers",
+    "stored_weight",
     "to_taps",
+    "weight_parameters",
     "weight_problem",
 ]

@@ -20,10 +20,45 @@ _PRODUCTS = {
 }
 
 
+class AttentionInput(nn.Linear):
+    """A view of an input projection of ``nn.MultiheadAttention``, which keeps it as a bare weight."""
+
+    def __init__(self, attention: nn.MultiheadAttention, name: str) -> None:
+        nn.Module.__init__(self)
+        self.register_parameter("bias", None)
+        self.source = attention, name + "_weight"
+
+    @property
+    def weight(self) -> Tensor:  # type: ignore[override]
+        return getattr(*self.source)
+
+
 def named_layers(model: nn.Module) -> dict[str, Layer]:
     """Return the model's linear, convolutional and transposed layers, in the order of their definition."""
     check_materialised(model)
-    return {name: module for name, module in model.named_modules() if isinstance(module, LAYERS)}
+    layers: dict[str, Layer] = {}
+    for name, module in model.named_modules():
+        if isinstance(module, LAYERS):
+            layers[name] = module
+        elif isinstance(module, nn.MultiheadAttention):
+            for part in ("q_proj", "k_proj", "v_proj") if module.in_proj_weight is None else ("in_proj",):
+                layers[f"{name}.{part}".lstrip(".")] = AttentionInput(module, part)
+    return layers
+
+
+def stored_weight(layer: Layer) -> nn.Parameter | None:
+    """Return the layer's weight if it is a parameter, and None if it is computed from others."""
+    if parametrize.is_parametrized(layer, "weight") or not isinstance(layer.weight, nn.Parameter):
+        return None
+    return layer.weight
+
+
+def weight_parameters(layer: Layer) -> list[nn.Parameter]:
+    """Return the trainable parameters that the layer's weight is made of."""
+    sources = [stored_weight(layer)]
+    if parametrize.is_parametrized(layer, "weight"):
+        sources = list(layer.get_submodule("parametrizations.weight").parameters())
+    return [parameter for parameter in sources if parameter is not None and parameter.requires_grad]
 
 
 def check_materialised(model: nn.Module) -> None:
@@ -37,7 +72,7 @@ def check_materialised(model: nn.Module) -> None:
 
 def weight_problem(layer: Layer) -> str | None:
     """Return why ``layer.weight`` is not the tensor that the layer computes with, or None if it is."""
-    if not isinstance(layer.weight, nn.Parameter) and not parametrize.is_parametrized(layer, "weight"):
+    if stored_weight(layer) is None and not parametrize.is_parametrized(layer, "weight"):
         return "a hook recomputes its weight; use torch.nn.utils.parametrizations instead"
     base = next(kind for kind in LAYERS if isinstance(layer, kind))
     methods = [name for name in ("forward", "_conv_forward") if hasattr(base, name)]

@@ -22,18 +22,28 @@ def to_taps(weight: Tensor, geometry: Geometry) -> Tensor:
     if any(missing):
         weight = pad(weight, [side for count in reversed(missing) for side in (0, count)])
     split = weight.reshape(*geometry[:3], *(size for axis in axes for size in axis))
-    tap_axes = tuple(range(3, split.ndim, 2))
-    return split.movedim(tap_axes, tuple(range(len(axes)))).flatten(len(axes) + 2)
+    return split.permute(_order(geometry)).flatten(len(axes) + 2)
 
 
 def from_taps(taps: Tensor, geometry: Geometry) -> Tensor:
     """Return the weight that :func:`to_taps` maps to ``taps``, dropping entries outside the kernel."""
-    count = len(geometry.kernel)
-    split = taps.unflatten(-1, (geometry.inputs, *geometry.phases))
-    split = split.movedim(tuple(range(count)), tuple(range(3, split.ndim, 2)))
+    sizes = [
+        *geometry[:3],
+        *(size for axis in zip(geometry.taps, geometry.phases, strict=True) for size in axis),
+    ]
+    order = _order(geometry)
+    split = taps.reshape([sizes[axis] for axis in order]).movedim(tuple(range(len(order))), order)
     padded = [taps * phases for taps, phases in zip(geometry.taps, geometry.phases, strict=True)]
     weight = split.reshape(-1, geometry.inputs, *padded)
-    return weight[(..., *(slice(size) for size in geometry.kernel))]
+    return weight[tuple(map(slice, (*weight.shape[:2], *geometry.kernel)))]
+
+
+def _order(geometry: Geometry) -> list[int]:
+    """Return how taps arrange the axes ``(groups, outputs, inputs, tap, phase, tap, phase, ...)``."""
+    end = 3 + 2 * len(geometry.kernel)
+    taps, phases = range(3, end, 2), range(4, end, 2)
+    # Columns may come in any order. A single tap needs no copy; otherwise a long last axis copies fastest.
+    return [*taps, 0, 1, 2, *phases] if math.prod(geometry.taps) == 1 else [*taps, 0, 1, *phases, 2]
 
 
 def half_spectrum(taps: tuple[int, ...], start: int, stop: int) -> Tensor:

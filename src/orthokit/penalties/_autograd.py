@@ -71,7 +71,7 @@ class _Error(torch.autograd.Function):
 
 @torch.library.custom_op("orthokit::error", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
 def _opaque_error(
-    weights: list[Tensor], groups: list[int], strides: list[int], kind: str, squared: bool, bfloat16: bool
+    weights: list[Tensor], groups: list[int], strides: list[int], kind: str, squared: bool, products: str
 ) -> list[Tensor]:
     """Return the total and then each gradient. The compiler calls this whole, as it is already tuned."""
     steps = iter(strides)
@@ -79,7 +79,7 @@ def _opaque_error(
         Geometry(count, outputs // count, inputs, tuple(kernel), tuple(next(steps) for _ in kernel))
         for count, (outputs, inputs, *kernel) in zip(groups, (w.shape for w in weights), strict=True)
     ]
-    total, gradients = evaluate_quickly(weights, geometries, Formula(kind, squared, bfloat16))
+    total, gradients = evaluate_quickly(weights, geometries, Formula(kind, squared, products))
     # The compiler may reuse what we return, and on a GPU that would be the CUDA graph's own memory.
     return [total, *(torch._foreach_mul(gradients, 1) if total.is_cuda else gradients)]
 

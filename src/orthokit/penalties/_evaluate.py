@@ -9,14 +9,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from orthokit.hardware import has_fast_bfloat16
+from orthokit.isolation import no_autocast
 from orthokit.operators import Geometry, from_taps, to_taps
 from orthokit.penalties._fourier import fourier_errors
 from orthokit.penalties._rivals import RIVALS
 
-# Entries in a temporary tensor. A CPU wants them in its cache; a GPU wants few, large launches.
-_CPU_BUDGET, _GPU_BUDGET = 2**22, 2**26
-# A layer this large gains nothing on a CPU from sharing a batch.
-_CPU_BATCH = 2**18
+# Bytes in a temporary tensor. A CPU wants them in its cache; a GPU wants few, large launches.
+_CPU_BUDGET, _GPU_BUDGET = 2**24, 2**28
+# Weights in a batch of layers. Layers larger than this gain nothing from sharing one.
+_CPU_BATCH, _GPU_BATCH = 2**18, 2**24
+# With fewer weights in a layer, a CPU is quicker in float32.
+_CPU_BFLOAT16_FROM = 2**12
 
 
 class Formula(NamedTuple):
@@ -24,8 +28,8 @@ class Formula(NamedTuple):
 
     kind: str = "conv"
     squared: bool = True
-    bfloat16: bool = False
-    """Whether products are made in bfloat16. Otherwise they have at least float32."""
+    products: str = "float32"
+    """The type of the products: at least ``float32``, ``bfloat16``, or the ``quickest`` of the two."""
 
 
 class Evaluation(NamedTuple):
@@ -38,13 +42,17 @@ class Evaluation(NamedTuple):
 Job = Callable[[], Tensor]
 
 
+def _in_turn(jobs: list[Job]) -> list[Tensor]:
+    return [job() for job in jobs]
+
+
 def evaluate(
     weights: Sequence[Tensor],
     geometries: Sequence[Geometry],
     formula: Formula,
     *,
     gradient: bool,
-    run: Callable[[list[Job]], list[Tensor]] = lambda jobs: [job() for job in jobs],
+    run: Callable[[list[Job]], list[Tensor]] = _in_turn,
 ) -> Evaluation:
     """Evaluate the formula on weights that need no gradient tracking. ``run`` calls independent jobs."""
     # A float16 gradient could overflow before the strength has scaled it down.
@@ -69,7 +77,7 @@ def _batches(weights: Sequence[Tensor], geometries: Sequence[Geometry]) -> list[
     batches = []
     for indices in alike.values():
         first = weights[indices[0]]
-        size = max(1, (_CPU_BATCH if first.is_cpu else _GPU_BUDGET // 4) // first.numel())
+        size = max(1, (_CPU_BATCH if first.is_cpu else _GPU_BATCH) // first.numel())
         batches += [indices[start : start + size] for start in range(0, len(indices), size)]
     return batches
 
@@ -81,10 +89,10 @@ def _evaluate_batch(
     if formula.kind != "conv":
         geometry = geometry.flattened()
     first = weights[0]
-    dtype = torch.bfloat16 if formula.bfloat16 and formula.kind not in RIVALS else _wide(first.dtype)
+    dtype = _product_type(formula, first)
     # The smaller Gram matrix gives the part of the error that training can remove, with no subtraction.
     tall = geometry.outputs > geometry.columns
-    with torch.autocast(first.device.type, enabled=False):
+    with no_autocast(first.device):
         kernels = _stack([to_taps(weight, geometry) for weight in weights], dtype, tall)
         slopes: Tensor | None
         if formula.kind in RIVALS:
@@ -108,15 +116,23 @@ def _stack(layers: list[Tensor], dtype: torch.dtype, tall: bool) -> Tensor:
     """Join layers' taps as ``(taps, layers * groups, rows, columns)``, converting them in the same pass."""
     *taps, groups, outputs, columns = layers[0].shape
     count = math.prod(taps)
-    if count == 1:  # Products read a plain matrix where it lies, either way round.
-        joined = torch.cat(layers, -3) if len(layers) > 1 else layers[0]
-        joined = joined.to(dtype).view(1, -1, outputs, columns)
-        return joined.mT if tall else joined
     rows, columns = sorted((outputs, columns))
+    if count == 1 or len(layers) == 1:  # Products read a matrix where it lies, either way round.
+        joined = (torch.cat(layers, -3) if len(layers) > 1 else layers[0]).to(dtype)
+        return (joined.mT if tall else joined).reshape(count, -1, rows, columns)
     joined = layers[0].new_empty(*taps, len(layers), groups, rows, columns, dtype=dtype)
     for place, layer in zip((joined.mT if tall else joined).unbind(-4), layers, strict=True):
         place.copy_(layer)
     return joined.view(count, -1, rows, columns)
+
+
+def _product_type(formula: Formula, weight: Tensor) -> torch.dtype:
+    halved = formula.products == "bfloat16"
+    if formula.products == "quickest":
+        small = weight.is_cpu and weight.numel() < _CPU_BFLOAT16_FROM
+        halved = has_fast_bfloat16(weight.device) and weight.dtype != torch.float64 and not small
+    # The rivals look for one extreme entry or direction, which bfloat16 would misplace.
+    return torch.bfloat16 if halved and formula.kind not in RIVALS else _wide(weight.dtype)
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype:

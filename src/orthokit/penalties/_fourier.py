@@ -20,6 +20,9 @@ from torch import Tensor
 from orthokit.operators import half_spectrum
 from orthokit.penalties._products import multiply
 
+# The matrix grows with the square of the number of taps, so past this an FFT is cheaper.
+_LARGEST_DFT_MATRIX = 343
+
 
 class _Band(NamedTuple):
     """Some frequencies, as the matrices that lead from a kernel's taps to them and back."""
@@ -36,25 +39,27 @@ def fourier_errors(
     """Return each kernel's error, and if asked the gradient of their sum.
 
     ``kernels`` is ``(prod(taps), batch, rows, columns)`` with ``rows <= columns``. Frequencies are
-    taken in bands, so that a temporary tensor has about ``budget`` entries.
+    taken in bands, so that a temporary tensor has about ``budget`` bytes.
     """
     if len(kernels) == 1:
         errors, slopes = _gram_errors(kernels[0], len(kernels[0]), gradient)
         return errors, None if slopes is None else slopes[None].mul_(2)
+    if len(kernels) > _LARGEST_DFT_MATRIX:
+        return _fft_errors(kernels, taps, gradient)
     count, batch, rows, columns = kernels.shape
-    flat = kernels.view(count, -1)
+    flat = kernels.reshape(count, -1)
     frequencies = math.prod(2 * size - 1 for size in taps) // 2 + 1
-    width = max(1, budget // (3 * max(flat.shape)))
-    errors, total = [], None
+    width = max(1, budget // (3 * max(flat.shape) * flat.itemsize))
+    parts, total = [], None
     for start in range(0, frequencies, width):
         band = _band(taps, start, min(start + width, frequencies), kernels.dtype, kernels.device)
         planes = (band.forward @ flat).view(-1, rows, columns)
         norms, slopes = _gram_errors(planes, len(band.shares) * batch, gradient)
-        errors.append(band.shares @ norms.view(-1, batch))
+        parts.append(band.shares @ norms.view(-1, batch))
         if slopes is not None:
             slopes = slopes.view(-1, flat.shape[1])
             total = band.backward @ slopes if total is None else total.addmm_(band.backward, slopes)
-    return functools.reduce(torch.add, errors), None if total is None else total.view_as(kernels)
+    return functools.reduce(torch.add, parts), None if total is None else total.view(kernels.shape)
 
 
 def _gram_errors(planes: Tensor, count: int, gradient: bool) -> tuple[Tensor, Tensor | None]:
@@ -84,6 +89,19 @@ def _gram_errors(planes: Tensor, count: int, gradient: bool) -> tuple[Tensor, Te
         multiply(complex_residual.mT, real, of_imaginary)
     multiply(residual + (residual.mT if complex_count else residual), both, of_both)
     return errors, slopes
+
+
+def _fft_errors(kernels: Tensor, taps: tuple[int, ...], gradient: bool) -> tuple[Tensor, Tensor | None]:
+    axes, grid = tuple(range(len(taps))), [2 * size - 1 for size in taps]
+    wide = kernels.to(torch.promote_types(kernels.dtype, torch.float32))
+    response = torch.fft.rfftn(wide.unflatten(0, taps), grid, axes)
+    residual = response @ response.mH
+    residual.diagonal(dim1=-2, dim2=-1).sub_(1)
+    errors = torch.fft.irfftn(residual, grid, axes).square().sum((*axes, -2, -1))
+    if not gradient:
+        return errors, None
+    slopes = torch.fft.irfftn(residual @ response, grid, axes)[tuple(map(slice, taps))]
+    return errors, 4 * slopes.reshape(kernels.shape)
 
 
 @functools.cache  # Never evicted: a CUDA graph may be reading these tensors.

@@ -9,13 +9,12 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from orthokit.errors import InputError
-from orthokit.hardware import has_fast_bfloat16
-from orthokit.operators import Geometry, Layer
+from orthokit.operators import Geometry, Layer, weight_parameters
 from orthokit.penalties import _optimizer
 from orthokit.penalties._autograd import total_error
 from orthokit.penalties._evaluate import Formula
 from orthokit.penalties._report import LayerReport, PenaltyReport
-from orthokit.penalties._selection import Selection, select, weight_parameters
+from orthokit.penalties._selection import Selection, select
 
 Kind = Literal["conv", "kernel", "coherence", "srip", "spectral"]
 Precision = Literal["auto", "float32", "bfloat16"]
@@ -36,13 +35,13 @@ class OrthogonalityPenalty:
         layers: ``auto`` leaves out the stem, output layers and depthwise layers, and ``all`` does not.
             Or a name pattern, a type, a module, a function of ``(name, layer)``, or a list of those.
         squared: If false, each layer contributes the root of its error.
-        precision: The type of the matrix products. ``auto`` is bfloat16 under autocast.
-            float64 weights are multiplied in float64 unless this is ``bfloat16``.
+        precision: The type of the matrix products. Under autocast, ``auto`` is bfloat16 wherever that
+            is quicker. Otherwise it is float32, or float64 for float64 weights.
         every: Run on every n-th step only, n times as strongly.
 
     >>> model = nn.Sequential(nn.Conv2d(8, 8, 3), nn.ReLU())
     >>> _ = nn.init.zeros_(model[0].weight)
-    >>> OrthogonalityPenalty(model, strength=0.5)().item()
+    >>> round(OrthogonalityPenalty(model, strength=0.5)().item(), 4)
     4.0
 
     Wang, Chen, Chakraborty and Yu, "Orthogonal Convolutional Neural Networks", CVPR 2020.
@@ -114,7 +113,7 @@ class OrthogonalityPenalty:
         if strength == 0:
             return torch.zeros((), device=layers[0][0].weight.device)
         weights = [layer.weight for layer, _ in layers]
-        formula = Formula(self.kind, self.squared, self._uses_bfloat16(weights[0]))
+        formula = Formula(self.kind, self.squared, self._products(weights[0].device))
         return strength * total_error(weights, [geometry for _, geometry in layers], formula)
 
     def _strength_at(self, step: int | None) -> float:
@@ -126,14 +125,11 @@ class OrthogonalityPenalty:
             return 0.0
         return self.every * (self.strength(step) if callable(self.strength) else self.strength)
 
-    def _uses_bfloat16(self, weight: Tensor) -> bool:
+    def _products(self, device: torch.device) -> str:
         if self.precision != "auto":
-            return self.precision == "bfloat16"
-        device = weight.device
-        if weight.dtype == torch.float64 or not torch.is_autocast_enabled(device.type):
-            return False
-        # A Gram matrix overflows float16, so float16 autocast gets the quickest type with enough range.
-        return torch.get_autocast_dtype(device.type) == torch.bfloat16 or has_fast_bfloat16(device)
+            return self.precision
+        # Never float16, even under float16 autocast: a Gram matrix overflows it.
+        return "quickest" if torch.is_autocast_enabled(device.type) else "float32"
 
     def _owned_layers(self, owned: set[int] | None) -> list[tuple[Layer, Geometry]]:
         return [row for row in self._layers if _trained(row[0], owned)]

@@ -25,4 +25,5 @@ def multiply(left: Tensor, right: Tensor, out: Tensor, *, add: bool = False) -> 
 
 
 def _onednn_takes(tensor: Tensor) -> bool:
-    return _HAS_ONEDNN and tensor.is_cpu and tensor.dtype == torch.float32 and torch.backends.mkldnn.enabled
+    usable = _HAS_ONEDNN and bool(torch.backends.mkldnn.enabled)
+    return usable and tensor.is_cpu and tensor.dtype == torch.float32

@@ -5,25 +5,15 @@ from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
 
 from torch import nn
-from torch.nn.utils import parametrize
 
 from orthokit.errors import InputError
-from orthokit.operators import CONVOLUTIONS, Geometry, Layer, named_layers, weight_problem
+from orthokit.operators import CONVOLUTIONS, Geometry, Layer, named_layers, weight_parameters, weight_problem
 
 Rule = str | type[nn.Module] | nn.Module | Callable[[str, nn.Module], bool]
 Selection = Rule | Iterable[Rule]
 
 # Wrappers put these in every name, and a pattern should match with or without them.
 _WRAPPERS = re.compile(r"^(?:(?:module|_orig_mod)\.)+")
-
-
-def weight_parameters(layer: Layer) -> list[nn.Parameter]:
-    """Return the trainable parameters that the layer's weight is made of."""
-    if parametrize.is_parametrized(layer, "weight"):
-        sources = layer.get_submodule("parametrizations.weight").parameters()
-    else:
-        sources = (parameter for name, parameter in layer.named_parameters() if name == "weight")
-    return [parameter for parameter in sources if parameter.requires_grad]
 
 
 def select(model: nn.Module, selection: Selection) -> list[tuple[str, Layer, str | None]]:
@@ -76,7 +66,7 @@ def _matches(rule: Rule, name: str, layer: Layer) -> bool:
     if isinstance(rule, type):
         return isinstance(layer, rule)
     if isinstance(rule, nn.Module):
-        return any(layer is module for module in rule.modules())
+        return not set(rule.parameters()).isdisjoint(weight_parameters(layer))
     return rule(name, layer)
 
 

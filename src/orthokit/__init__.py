@@ -1,0 +1,68 @@
+"""Orthogonality for PyTorch models: class codes, layer penalties and initialisers.
+
+Names are imported on first use, so that you wait only for the parts that you call.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from orthokit import analysis, codes, init
+    from orthokit.codes import codebook
+    from orthokit.errors import InputError
+    from orthokit.heads import (
+        CodeEnsemble,
+        CodeHead,
+        CodeLoss,
+        OSLHead,
+        attach_code_head,
+        attach_osl_head,
+        to_linear,
+    )
+    from orthokit.penalties import OrthogonalityPenalty, orthogonality_error
+    from orthokit.training.classifier import Classifier, Prediction, evaluate, load, predict
+    from orthokit.training.options import Options
+    from orthokit.training.runs import Run, train
+
+__all__ = [
+    "Classifier",
+    "CodeEnsemble",
+    "CodeHead",
+    "CodeLoss",
+    "InputError",
+    "OSLHead",
+    "Options",
+    "OrthogonalityPenalty",
+    "Prediction",
+    "Run",
+    "analysis",
+    "attach_code_head",
+    "attach_osl_head",
+    "codebook",
+    "codes",
+    "evaluate",
+    "init",
+    "load",
+    "orthogonality_error",
+    "predict",
+    "to_linear",
+    "train",
+]
+
+_SUBPACKAGES = ("analysis", "codes", "init")
+# Searched in order, from the lightest to import to the heaviest.
+_HOMES = ("errors", "training.options", "codes", "heads", "penalties", "training.classifier", "training.runs")
+
+if not TYPE_CHECKING:  # Otherwise a checker would accept any name.
+
+    def __getattr__(name: str) -> Any:
+        if name in _SUBPACKAGES:
+            return importlib.import_module(f"orthokit.{name}")
+        for home in _HOMES if name in __all__ else ():
+            if hasattr(module := importlib.import_module(f"orthokit.{home}"), name):
+                return globals().setdefault(name, getattr(module, name))
+        raise AttributeError(f"module 'orthokit' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,55 @@
+"""The data sets that can be asked for by name."""
+
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from orthokit.data._source import Part, Source
+from orthokit.data._splits import cut
+from orthokit.errors import InputError
+
+_TORCHVISION = {
+    "mnist": "MNIST",
+    "fashion-mnist": "FashionMNIST",
+    "cifar10": "CIFAR10",
+    "cifar100": "CIFAR100",
+    "svhn": "SVHN",
+}
+NAMES = ("digits", *_TORCHVISION)
+_DIGITS = [str(digit) for digit in range(10)]
+
+
+def read_named(name: str) -> Source:
+    """Return a named set. All but ``digits`` are downloaded once, to ``$TORCH_HOME/datasets``."""
+    if name == "digits":
+        return _digits()
+    from torchvision import datasets
+
+    root = Path(torch.hub.get_dir()).parent / "datasets"
+    parts = {}
+    for split in ("train", "test"):
+        which = {"split": split} if name == "svhn" else {"train": split == "train"}
+        try:
+            with redirect_stdout(sys.stderr):
+                found = getattr(datasets, _TORCHVISION[name])(root, download=True, **which)
+        except (OSError, RuntimeError) as error:
+            raise InputError(
+                f"Could not download {name} to {root}. Check the connection, or use digits, which needs none."
+            ) from error
+        parts[split] = Part(
+            np.asarray(found.data), np.asarray(found.labels if name == "svhn" else found.targets)
+        )
+    numerals = name in ("mnist", "svhn")
+    return Source(name, _DIGITS if numerals else list(found.classes), parts, mirrors=not numerals)
+
+
+def _digits() -> Source:
+    from sklearn.datasets import load_digits
+
+    digits = load_digits()
+    rows = zip(("train", "test"), cut(digits.target, 0.2), strict=True)
+    parts = {name: Part(digits.images[part], digits.target[part]) for name, part in rows}
+    return Source("digits", _DIGITS, parts, white=16.0)

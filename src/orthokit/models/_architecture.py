@@ -1,0 +1,55 @@
+"""Everything that decides a classifier's layers, and building them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from orthokit.errors import InputError
+from orthokit.heads import CodeEnsemble, attach_code_head, attach_linear_head, attach_osl_head
+from orthokit.isolation import in_mode
+from orthokit.models._networks import NETWORKS, Shape
+from orthokit.models._zoo import zoo_model
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """A model's layers. No field is left to a default, so a saved model is rebuilt as it was."""
+
+    name: str
+    width: float
+    input_shape: tuple[int, int, int]
+    classes: int
+    head: str
+    """``linear``, ``code`` or ``osl``."""
+    code: dict[str, Any]
+    """Settings of the code head."""
+    members: int
+
+
+def build(architecture: Architecture, *, pretrained: bool = False) -> nn.Module:
+    """Return a new model, with random weights except in a pretrained body."""
+    channels, *size = architecture.input_shape
+    classes, example = architecture.classes, torch.zeros(2, channels, *size)
+    ours = NETWORKS.get(architecture.name)
+    bodies = [
+        ours(Shape(channels, min(size), classes, architecture.width))
+        if ours
+        else zoo_model(architecture.name, pretrained=pretrained)
+        for _ in range(architecture.members)
+    ]
+    try:
+        with torch.no_grad(), in_mode(bodies[0], training=False):
+            bodies[0](example)
+    except (RuntimeError, AssertionError, ValueError) as error:
+        raise InputError(
+            f"{architecture.name} cannot take images of {size[1]}×{size[0]} pixels. Use a larger --size."
+        ) from error
+    if len(bodies) > 1:
+        return CodeEnsemble(bodies, classes, example, **architecture.code)
+    if architecture.head == "code":
+        return attach_code_head(bodies[0], classes, example, **architecture.code)
+    if architecture.head == "osl":
+        return attach_osl_head(bodies[0], classes, example)
+    return bodies[0] if ours else attach_linear_head(bodies[0], classes, example)

@@ -1,0 +1,65 @@
+"""``model.safetensors``: the weights, and in its metadata all else that prediction needs."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import nn
+
+from orthokit.data import PixelFormat
+from orthokit.errors import InputError
+from orthokit.isolation import seeded
+from orthokit.models import Architecture, build
+from orthokit.training._plan import Blueprint
+
+FORMAT_VERSION = 1
+
+
+def model_bytes(model: nn.Module, blueprint: Blueprint, options: dict[str, Any]) -> bytes:
+    """Return the contents of a model file."""
+    metadata = {
+        "format_version": FORMAT_VERSION,
+        "classes": blueprint.classes,
+        "architecture": dataclasses.asdict(blueprint.architecture),
+        "preprocessing": dataclasses.asdict(blueprint.pixels)
+        | {"mean": blueprint.mean, "std": blueprint.std},
+        "options": options,
+    }
+    # Copies, because safetensors takes neither shared nor channels-last tensors.
+    tensors = {
+        name: tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
+        for name, tensor in model.state_dict().items()
+    }
+    # Options may be NumPy numbers.
+    return save(
+        tensors, {key: json.dumps(value, default=lambda n: n.item()) for key, value in metadata.items()}
+    )
+
+
+def read_model(path: Path) -> tuple[nn.Module, Blueprint, dict[str, Any]]:
+    """Return the model in a file, its blueprint, and the options that trained it."""
+    try:
+        with safe_open(path, "pt") as file:
+            metadata = {key: json.loads(value) for key, value in (file.metadata() or {}).items()}
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        if metadata["format_version"] > FORMAT_VERSION:
+            raise InputError(
+                f"{path} has format version {metadata['format_version']}, and this orthokit reads up to "
+                f"{FORMAT_VERSION}. Upgrade orthokit."
+            )
+        preprocessing = metadata["preprocessing"]
+        mean, std = preprocessing.pop("mean"), preprocessing.pop("std")
+        architecture = Architecture(**metadata["architecture"])
+        blueprint = Blueprint(metadata["classes"], architecture, PixelFormat(**preprocessing), mean, std)
+        with seeded(0, torch.device("cpu")):
+            model = build(architecture)
+        model.load_state_dict(tensors)
+        return model.eval(), blueprint, metadata["options"]
+    except (SafetensorError, json.JSONDecodeError, KeyError, TypeError, RuntimeError) as error:
+        raise InputError(
+            f"{path} is damaged, or is not an orthokit model. Copy or train it again."
+        ) from error

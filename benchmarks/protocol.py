@@ -1,0 +1,104 @@
+"""The reduced protocol that the accuracy benchmarks share, and its statistics.
+
+10,000 training images, quarter widths, the last epoch's weights. Settings are chosen on 5,000 other
+training images with seed 0, and reported on the whole test split with seeds 1, 2 and 3.
+"""
+
+import argparse
+import dataclasses
+import functools
+import json
+from pathlib import Path
+
+import numpy as np
+import torch
+from scipy import stats
+
+from orthokit.data import Part, open_source
+from orthokit.errors import Diverged
+from orthokit.isolation import seeded
+from orthokit.training._experiment import run_experiment
+from orthokit.training._plan import make_plan
+from orthokit.training.options import Options
+
+SEEDS = (1, 2, 3)
+
+
+def parser(description):
+    """Return the arguments that every accuracy benchmark takes."""
+    arguments = argparse.ArgumentParser(description=description)
+    arguments.add_argument("--data", nargs="+", required=True, help="named sets or .npz files")
+    arguments.add_argument("--log", type=Path, default=Path("runs/benchmarks.jsonl"), help="finished runs")
+    return arguments
+
+
+@functools.lru_cache(maxsize=2)
+def reduced(data, count=10_000, noise=0.0, imbalance=1):
+    """Return a source with fewer training images, a share of their labels redrawn, or a long tail."""
+    source = open_source(data)
+    whole, classes = source.parts["train"], len(source.classes)
+    random = np.random.default_rng(0)
+    val, rest = np.split(random.permutation(len(whole.labels)), [5000])
+    shares = float(imbalance) ** -np.linspace(0, 1, classes)
+    sizes = np.rint(count * shares / shares.sum()).astype(int)
+    train = np.concatenate([rest[whole.labels[rest] == label][:size] for label, size in enumerate(sizes)])
+    redrawn = random.random(len(train)) < noise
+    labels = np.where(redrawn, random.integers(classes, size=len(train)), whole.labels[train])
+    parts = {"train": Part(whole.images[train], labels), "val": Part(whole.images[val], whole.labels[val])}
+    return dataclasses.replace(source, parts=source.parts | parts)
+
+
+class Study:
+    """Runs experiments, and saves each as it ends so that a study can be stopped and continued."""
+
+    def __init__(self, log, networks=None):
+        self.log, self.networks = log, networks or {}
+        log.parent.mkdir(parents=True, exist_ok=True)
+        self.done = dict(map(json.loads, log.read_text().splitlines())) if log.exists() else {}
+
+    def run(self, data, *, split="test", count=10_000, noise=0.0, imbalance=1, **settings):
+        """Return one run's metrics on one split."""
+        settings = {"model": "ocl", "width": 0.25, "epochs": 10, "init": "default", "seed": 0} | settings
+        key = json.dumps([Path(data).stem, split, count, noise, imbalance, settings], sort_keys=True)
+        if key not in self.done:
+            self.done[key] = self._train(reduced(data, count, noise, imbalance), split, settings)
+            with self.log.open("a") as file:
+                print(json.dumps([key, self.done[key]]), file=file)
+        return self.done[key]
+
+    def tuned(self, data, candidates, **settings):
+        """Choose among candidate settings on validation, and return the choice and its test runs."""
+        best = candidates[0]
+        if len(candidates) > 1:
+            scores = [self.run(data, split="val", **settings | one)["accuracy"] for one in candidates]
+            best = candidates[np.nanargmax(scores)]
+        return best, [self.run(data, seed=seed, **settings | best) for seed in SEEDS]
+
+    def _train(self, source, split, settings):
+        own = self.networks.get(settings["model"])
+        plan = make_plan(source, Options(**settings | ({"model": "ocl"} if own else {}), progress=False))
+        # With no validation images the loop keeps its last epoch, and tests on the split given.
+        splits = {"val": plan.data.val.take(slice(0)), "test": getattr(plan.data, split)}
+        plan = dataclasses.replace(plan, data=dataclasses.replace(plan.data, **splits))
+        with seeded(settings["seed"], torch.device("cpu")):
+            model = own(plan.blueprint.architecture) if own else None
+        try:
+            metrics = run_experiment(plan, model).metrics
+        except Diverged:
+            return dict.fromkeys(("accuracy", "calibration", "seconds"), float("nan"))
+        return {
+            "accuracy": 100 * metrics["test_accuracy"],
+            "calibration": 100 * metrics["calibration_error"],
+            "seconds": metrics["seconds"],
+        }
+
+
+def mean(runs, figure="accuracy"):
+    """Return a figure's mean over runs."""
+    return np.mean([run[figure] for run in runs])
+
+
+def paired(runs, baseline, figure="accuracy"):
+    """Format the mean difference from the baseline, seed by seed, with its 95% interval."""
+    gaps = [run[figure] - base[figure] for run, base in zip(runs, baseline, strict=True)]
+    return f"{np.mean(gaps):+.2f} ± {stats.t.ppf(0.975, len(gaps) - 1) * stats.sem(gaps):.2f}"

@@ -1,0 +1,23 @@
+import runpy
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+import orthokit as ok
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def test_own_loop():
+    assert runpy.run_path(str(EXAMPLES / "own_loop.py"))["accuracy"] > 0.9
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ["with_lightning.py", "with_accelerate.py"])
+def test_the_attached_penalty_acts_inside_a_framework(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    penalised = runpy.run_path(str(EXAMPLES / name))
+    with mock.patch.object(ok.OrthogonalityPenalty, "attach"):
+        plain = runpy.run_path(str(EXAMPLES / name))
+    assert penalised["after"] < min(penalised["before"], plain["after"]) / 5

@@ -38,7 +38,7 @@ def test_train_then_predict_in_a_new_process_agree(tmp_path, write_folder, capsy
         ("train digits --epochs -1", "--epochs"),
         ("train digits --rate nan", "--rate"),
         ("train digits --beta 0.5", "--beta needs --head code"),
-        ("train digits --head code --codes kasami --code-length 15", "4 codes"),
+        ("train digits --head code --codes kasami --code-length 15 --no-progress", "4 codes"),
         ("train digits --model resnet19", "resnet18"),
         ("train digits --model resnet18 --init lsuv", "--no-pretrained"),
         ("train digits --model alexnet --no-pretrained --no-progress", "--size"),

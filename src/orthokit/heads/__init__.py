@@ -2,7 +2,7 @@
 
 from orthokit.heads._attach import attach_code_head, attach_linear_head, attach_osl_head, to_linear
 from orthokit.heads._code_head import CodeHead, default_sharpness
-from orthokit.heads._ensemble import CodeEnsemble
+from orthokit.heads._ensemble import CodeEnsemble, joint_length
 from orthokit.heads._loss import DEFAULT_BETA, CodeLoss
 from orthokit.heads._osl import OSLHead
 from orthokit.heads._probe import find_classifiers, scores_of
@@ -18,6 +18,7 @@ __all__ = [
     "attach_osl_head",
     "default_sharpness",
     "find_classifiers",
+    "joint_length",
     "scores_of",
     "to_linear",
 ]

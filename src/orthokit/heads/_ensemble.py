@@ -37,8 +37,8 @@ class CodeEnsemble(nn.Module):
         **settings: Any,
     ) -> None:
         super().__init__()
+        length = length or joint_length(num_classes, family, len(models))
         codes = codebook(num_classes, length, family, seed)
-        length = codes.shape[1]
         if not 1 <= len(set(models)) == len(models) <= length:
             raise InputError(f"Codes of length {length} can be shared among 1 to {length} separate models.")
         # Neighbouring chips of structured codes repeat across classes, so deal the chips at random.
@@ -55,3 +55,9 @@ class CodeEnsemble(nn.Module):
         # A mean squared distance over the whole code is the weighted mean of those over its slices.
         parts = zip(self.shares, self.members, strict=True)
         return torch.stack([share * scores_of(member(*args, **kwargs))[0] for share, member in parts]).sum(0)
+
+
+def joint_length(num_classes: int, family: str, members: int) -> int:
+    """Return a code length at which each member's slice is about as long as a lone head's code."""
+    length = codebook(num_classes, family=family).shape[1]
+    return length * 2 ** (members - 1).bit_length() if family == "auto" else length

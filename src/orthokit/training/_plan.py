@@ -11,7 +11,7 @@ from orthokit.codes import codebook
 from orthokit.data import Dataset, Normaliser, PixelFormat, Source, batch_count, decode_splits, natural_format
 from orthokit.errors import InputError
 from orthokit.hardware import has_fast_bfloat16
-from orthokit.heads import DEFAULT_BETA, default_sharpness
+from orthokit.heads import DEFAULT_BETA, default_sharpness, joint_length
 from orthokit.models import NETWORKS, Architecture, zoo_entry
 from orthokit.penalties import DEFAULT_STRENGTHS
 from orthokit.training.options import Options
@@ -137,7 +137,7 @@ def _code_settings(options: Options, classes: int) -> dict[str, Any]:
         return {"length": length, "family": "kasami", "sharpness": length / 2, "project": False}
     if options.head != "code":
         return {}
-    length = codebook(classes, options.code_length, options.codes).shape[1]
+    length = options.code_length or joint_length(classes, options.codes, options.members)
     sharpness = options.sharpness or default_sharpness(classes)
     return {"length": length, "family": options.codes, "sharpness": sharpness, "project": True}
 

@@ -40,17 +40,18 @@ def test_litter_is_skipped_and_every_image_type_is_read(tmp_path, write_folder):
     assert natural_format(source.parts["train"].images) == PixelFormat(5, 9, 3)
 
 
-@pytest.mark.parametrize("form", ["rotated", "16-bit", "transparent", "palette", "colour", "cmyk"])
+@pytest.mark.parametrize("form", ["rotated", "rotated.tif", "16-bit", "transparent", "palette", "colour", "cmyk.tif"])
 def test_an_image_is_read_as_a_viewer_shows_it(tmp_path, form):
-    path, exif = tmp_path / ("image.tif" if form == "cmyk" else "image.png"), Image.Exif()
-    exif[0x0112] = 6 if form == "rotated" else 1
+    path, exif = tmp_path / (form if "." in form else f"{form}.png"), Image.Exif()
+    exif[0x0112] = 6 if "rotated" in form else 1
     {
         "rotated": Image.fromarray(np.rot90(PICTURE)),
+        "rotated.tif": Image.fromarray(np.rot90(PICTURE)),
         "16-bit": Image.fromarray(PICTURE.astype(np.uint16) * 257),
         "transparent": Image.fromarray(np.dstack([np.zeros((6, 4, 3), np.uint8), 255 - PICTURE])),
         "palette": Image.fromarray(PICTURE).convert("P"),
         "colour": Image.fromarray(PICTURE).convert("RGB"),
-        "cmyk": Image.fromarray(PICTURE).convert("CMYK"),
+        "cmyk.tif": Image.fromarray(PICTURE).convert("CMYK"),
     }[form].save(path, exif=exif)
     found = natural_format([path])
     assert (found.height, found.width) == (6, 4)

@@ -38,7 +38,8 @@ def for_each_image(paths: Sequence[Path], read: Callable[[int, Image.Image], Res
 
 def upright_shape(image: Image.Image) -> tuple[int, int, int]:
     """Return the height, width and channels that the image shows."""
-    turned = image.getexif().get(ExifTags.Base.Orientation, 1) > 4
+    # Asking a PNG for tags that its header lacks would decode all of it.
+    turned = "exif" in image.info and image.getexif().get(ExifTags.Base.Orientation, 1) > 4
     width, height = image.size[::-1] if turned else image.size
     return height, width, 1 if Image.getmodebase(image.mode) == "L" else 3
 

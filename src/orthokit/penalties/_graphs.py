@@ -12,6 +12,8 @@ from orthokit.operators import Geometry
 from orthokit.penalties._evaluate import Evaluation, Formula, Job, evaluate
 
 _STREAMS = 4
+# A graph keeps its gradients allocated. Past this many weights that costs much, and launches little.
+_MOST_WEIGHTS = 2**27
 
 
 @dataclass
@@ -64,6 +66,8 @@ def _can_record(weights: Sequence[Tensor]) -> bool:
     first = weights[0]
     return (
         first.is_cuda
+        and len(weights) > 1
+        and sum(weight.numel() for weight in weights) <= _MOST_WEIGHTS
         and all(type(weight) is torch.nn.Parameter and weight.device == first.device for weight in weights)
         and not torch.cuda.is_current_stream_capturing()
     )

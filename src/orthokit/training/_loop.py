@@ -75,9 +75,9 @@ def fit(
             batches = shuffled_batches(len(train), recipe.batch_size, device)
             # Reading the loss only once an epoch keeps a GPU busy.
             loss = torch.stack([step(rows) for rows in batches]).mean().item()
-            if not math.isfinite(loss):
+            if not (math.isfinite(loss) and nn.utils.get_total_norm(model.parameters()).isfinite()):
                 raise Diverged(
-                    f"The loss became {loss} in epoch {epoch}. Use a --rate below {recipe.rate:g}."
+                    f"Training diverged in epoch {epoch}. Use a --rate below {recipe.rate:g}."
                 )
             right = validate()
             if right.sum() > best.right.sum():

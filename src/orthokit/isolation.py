@@ -1,5 +1,6 @@
 """Contexts that let us run a user's model and leave no trace on it or on the process."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -31,6 +32,15 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
 
 
 @contextmanager
+def observable() -> Iterator[None]:
+    """Suspend inference mode and compilation, under which autograd and new hooks would see nothing."""
+    # Nothing is compiled unless dynamo is loaded, and loading it takes a second.
+    eager = torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+    with eager, torch.inference_mode(False):
+        yield
+
+
+@contextmanager
 def in_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
     """Switch the model's mode, and give each submodule its own mode back afterwards."""
     modes = [(module, module.training) for module in model.modules()]
@@ -53,8 +63,9 @@ def hooked(modules: Iterable[nn.Module], hook: Callable[[Any, Any, Any], Any]) -
 
 def snapshot(tensors: Iterable[Tensor]) -> Callable[[], None]:
     """Copy the tensors, and return a function that writes the copies back into them."""
-    saved = [(tensor.detach(), tensor.detach().clone()) for tensor in tensors]
+    saved = [(tensor, tensor.detach().clone()) for tensor in tensors]
 
+    @torch.no_grad()
     def restore() -> None:
         for tensor, copy in saved:
             tensor.copy_(copy)

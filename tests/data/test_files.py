@@ -40,7 +40,9 @@ def test_litter_is_skipped_and_every_image_type_is_read(tmp_path, write_folder):
     assert natural_format(source.parts["train"].images) == PixelFormat(5, 9, 3)
 
 
-@pytest.mark.parametrize("form", ["rotated", "rotated.tif", "16-bit", "transparent", "palette", "colour", "cmyk.tif"])
+@pytest.mark.parametrize(
+    "form", ["rotated", "rotated.tif", "16-bit", "transparent", "palette", "colour", "cmyk.tif"]
+)
 def test_an_image_is_read_as_a_viewer_shows_it(tmp_path, form):
     path, exif = tmp_path / (form if "." in form else f"{form}.png"), Image.Exif()
     exif[0x0112] = 6 if "rotated" in form else 1

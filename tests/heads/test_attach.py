@@ -130,3 +130,20 @@ def test_an_unusual_input_needs_an_example():
     with pytest.raises(ok.InputError, match="example="):
         ok.attach_code_head(model, 7)
     assert ok.attach_code_head(model, 7, torch.randn(1, 2, 17))[2].in_features == 45
+
+
+def test_a_single_squeezed_logit_becomes_two_classes():
+    model = Handwritten(lambda scores: scores.squeeze(-1))
+    model.out = nn.Linear(8, 1)
+    assert ok.attach_code_head(model, 2)(torch.randn(3, 1, 28, 28)).shape == (3, 2)
+
+
+def test_a_compiled_model_in_inference_mode_is_still_seen():
+    network = nn.Sequential(nn.Linear(3, 4), nn.ReLU(), nn.Linear(4, 2))
+    model, inputs = torch.compile(network, backend="eager"), 9 * torch.randn(64, 3)
+    model(inputs)
+    with torch.inference_mode():
+        ok.init.from_data_(ok.attach_code_head(model, 3), (inputs, torch.arange(64) % 3))
+    model(inputs).sum().backward()
+    assert network[2].projection.weight.grad.any()
+    assert network[0](inputs).std().item() == pytest.approx(1, abs=0.01)

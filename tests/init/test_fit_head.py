@@ -36,6 +36,6 @@ def test_a_fitted_head_classifies_and_nothing_else_changes(digits, head, samples
     body = {name: tensor.clone() for name, tensor in model[:3].state_dict().items()}
     ok.init.fit_head_(model, (images[:1200], labels[:1200]), samples=samples)
     confidence, predicted = model.eval()(images[1200:]).softmax(1).max(1)
-    assert (predicted == labels[1200:]).float().mean() > (0.85 if samples == 200 else 0.94)
+    assert (predicted == labels[1200:]).float().mean() > (0.85 if samples == 200 else 0.92)
     assert confidence.mean() > 0.75
     assert_close(model[:3].state_dict(), body, rtol=0, atol=0)

@@ -3,6 +3,7 @@ import timm
 import torch
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.data import TensorDataset
 
 import orthokit as ok
 
@@ -31,9 +32,10 @@ def test_every_hidden_layer_of_a_deep_plain_network_has_unit_variance(digits, in
     assert_close(deviations, torch.ones(12), atol=0.01, rtol=0)
 
 
-def test_a_body_needs_no_labels(digits):
+@pytest.mark.parametrize("wrap", [lambda images: (images, images), lambda images: images, TensorDataset])
+def test_a_body_needs_no_labels(digits, wrap):
     model = nn.Sequential(nn.Conv2d(1, 4, 3), nn.ReLU(), nn.ConvTranspose2d(4, 2, 3), nn.Conv2d(2, 1, 1))
-    ok.init.from_data_(model, (digits[0], digits[0]), head=False)
+    ok.init.from_data_(model, wrap(digits[0]), head=False)
     assert model[:3](digits[0]).std().item() == pytest.approx(1, abs=0.1)
 
 

@@ -1,3 +1,4 @@
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -30,3 +31,12 @@ def test_it_reaches_every_layer_that_the_penalty_takes():
     errors = [row.error for row in ok.OrthogonalityPenalty(model, layers="all").report()]
     assert len(errors) == 5
     assert max(errors) < 1e-9
+
+
+def test_a_parametrisation_that_cannot_follow_is_refused_and_all_is_undone():
+    parametrizations = nn.utils.parametrizations
+    layers = parametrizations.weight_norm(nn.Conv2d(4, 4, 3)), parametrizations.orthogonal(nn.Conv2d(4, 4, 3))
+    before = [layer.weight.clone() for layer in layers]
+    with pytest.raises(ok.InputError, match="cannot represent"):
+        ok.init.orthogonal_(nn.Sequential(*layers))
+    torch.testing.assert_close([layer.weight for layer in layers], before)

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from orthokit.errors import InputError
 
@@ -22,8 +22,11 @@ def for_each_image(paths: Sequence[Path], read: Callable[[int, Image.Image], Res
         results = []
         for index in indices:
             try:
-                with Image.open(paths[index]) as image:
+                # Given a path, Pillow maps an uncompressed TIFF into memory, and scrambles a rotated one.
+                with paths[index].open("rb") as file, Image.open(file) as image:
                     results.append(read(index, image))
+            except UnidentifiedImageError:
+                failures[index] = f"\n  {paths[index]}: not an image in a format that Pillow reads"
             except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
                 failures[index] = f"\n  {paths[index]}: {error}"
         return results

@@ -84,7 +84,7 @@ def find_classifiers(model: nn.Module, example: Any) -> list[Classifier]:
             reached = _leaves(scores)
         for call, leaf in reversed(calls):
             width = leaf.shape[1] if isinstance(call.module, CONVOLUTIONS) else leaf.shape[-1]
-            if id(leaf) in reached and width in scores[0].shape[1:]:
+            if id(leaf) in reached and width in (scores[0].shape[1:] or [1]):
                 found.setdefault(call.module, call)
     if not found:
         raise InputError(

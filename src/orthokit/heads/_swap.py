@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from orthokit.errors import InputError
 from orthokit.heads._example import likely_examples
 from orthokit.heads._probe import Classifier, find_classifiers, probing, run, scores_of
-from orthokit.isolation import device_of, hooked
+from orthokit.isolation import device_of, hooked, observable
 from orthokit.operators import CONVOLUTIONS, check_materialised
 
 # Modules that often follow a classifier, and that a head is better without.
@@ -29,6 +29,7 @@ class Pooled(nn.Module):
         return scores.view(*scores.shape, *[1] * (features.ndim - 2))
 
 
+@observable()
 def swap_classifiers(
     model: nn.Module, make_head: Callable[[int], nn.Module], example: Any, layer: str | Sequence[str] | None
 ) -> None:

@@ -1,8 +1,11 @@
 """Layers that are orthogonal as operators, not only as flattened kernels."""
 
+import copy
+
 import torch
 from torch import Tensor, nn
 
+from orthokit.errors import InputError
 from orthokit.init._transaction import Model, settable_layers, transaction
 from orthokit.operators import Geometry, Layer, stored_weight
 
@@ -47,12 +50,26 @@ def make_orthogonal(layer: Layer, gain: float = 1.0, spread: bool = True, *, fla
             edge = torch.zeros_like(kernel.narrow(axis, 0, 1))
             kernel = torch.cat([kernel - moved, edge], axis) + torch.cat([edge, moved], axis)
     weight = gain * kernel.flatten(0, 1).to(layer.weight)
-    if stored_weight(layer) is None:
-        layer.weight = weight  # A parametrisation works out the parameters that give this weight.
-    else:
+    if stored_weight(layer) is not None:
         layer.weight.copy_(weight)
+    elif _can_represent(layer, weight):
+        layer.weight = weight  # The parametrisation works out the parameters that give this weight.
+    else:
+        raise InputError(
+            f"The parametrisation of this {type(layer).__name__} cannot represent an orthogonal operator. "
+            "Remove it, or initialise the other layers one by one."
+        )
     if layer.bias is not None and layer.bias.requires_grad:
         nn.init.zeros_(layer.bias)
+
+
+def _can_represent(layer: Layer, weight: Tensor) -> bool:
+    twin = copy.deepcopy(layer)
+    try:
+        twin.weight = weight.clone()
+    except (RuntimeError, NotImplementedError):  # It has no inverse.
+        return False
+    return torch.allclose(twin.weight, weight, rtol=1e-2, atol=1e-4)
 
 
 def _orthonormal(count: int, rows: int, columns: int, dtype: torch.dtype) -> Tensor:

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, RandomSampler, SequentialSampler
+from torch.utils.data import DataLoader, Dataset, RandomSampler, SequentialSampler
 
 from orthokit.errors import InputError
 from orthokit.heads import scores_of
 
 Data = tuple[Any, Any] | Iterable[Any]
-"""An ``(inputs, labels)`` pair, or a loader of such batches."""
+"""An ``(inputs, labels)`` pair, a dataset of such samples, or a loader of such batches."""
 
 # An endless loader is read this far.
 _LONGEST_READ = 2_000_000
@@ -50,7 +50,14 @@ def draw(data: Data, size: int, model: nn.Module, *, every_class: bool = False) 
     With ``every_class``, the labels are exactly the model's classes, and ``size`` grows to hold two of each.
     """
     like = next(model.parameters())
-    pair = isinstance(data, tuple | list) and len(data) == 2 and isinstance(data[0], Tensor | np.ndarray)
+    if isinstance(data, Dataset):
+        data = DataLoader(data, 64)
+    pair = (
+        isinstance(data, Tensor)
+        or (isinstance(data, tuple | list)
+        and len(data) == 2
+        and isinstance(data[0], Tensor | np.ndarray))
+    )
     loader, shuffled = ([data], True) if pair else _shuffled(data)
     batches = filter(lambda batch: len(batch[1]), (_as_tensors(batch, every_class) for batch in loader))
     if (first := next(batches, None)) is None:

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from orthokit.errors import InputError
-from orthokit.isolation import device_of, in_mode, no_autocast, seeded, snapshot
+from orthokit.isolation import device_of, in_mode, no_autocast, observable, seeded, snapshot
 from orthokit.operators import (
     Layer,
     check_materialised,
@@ -30,6 +30,7 @@ def transaction(model: nn.Module, seed: int) -> Iterator[None]:
     restore = snapshot([*model.parameters(), *model.buffers()])
     try:
         with (
+            observable(),
             seeded(seed, device),
             in_mode(model, training=False),
             torch.no_grad(),

@@ -76,9 +76,7 @@ def fit(
             # Reading the loss only once an epoch keeps a GPU busy.
             loss = torch.stack([step(rows) for rows in batches]).mean().item()
             if not (math.isfinite(loss) and nn.utils.get_total_norm(model.parameters()).isfinite()):
-                raise Diverged(
-                    f"Training diverged in epoch {epoch}. Use a --rate below {recipe.rate:g}."
-                )
+                raise Diverged(f"Training diverged in epoch {epoch}. Use a --rate below {recipe.rate:g}.")
             right = validate()
             if right.sum() > best.right.sum():
                 best = _Checkpoint(epoch, right, copy.deepcopy(model.state_dict()))

@@ -62,10 +62,17 @@ def test_adjustment_reaches_cross_entropy_and_leaves_the_distances(head):
     latent, counts = torch.randn(15, 8).double(), torch.tensor([5, 4, 3, 2, 1])
     labels = torch.repeat_interleave(counts)
     criterion = ok.CodeLoss(head, 0.5, class_counts=counts, logit_adjustment=1.0)
-    # Weighing each class by the inverse of its count is the mean over classes.
-    errors = nll_loss(-distances(head, latent).sqrt(), labels, 1 / counts.double())
+    errors = nll_loss(-distances(head, latent).sqrt(), labels, counts.double() ** -1.4)
     expected = (cross_entropy(head(latent) + counts.log(), labels) + errors) / 2
     assert_close(criterion(head(latent), labels), expected, rtol=1e-6, atol=0)
+
+
+def test_a_lone_sample_cannot_swamp_its_batch(head):
+    scores, labels = head(torch.zeros(CLASSES, 8).double()), torch.arange(CLASSES)
+    losses = ok.CodeLoss(head, 1.0, class_counts=[10_000, 10_000, 100, 1, 0], reduction="none")(
+        scores, labels
+    )
+    assert (losses / losses[0]).tolist() == pytest.approx([1, 1, *[100**1.4] * 3])
 
 
 @pytest.mark.parametrize("root", ["sample", "batch"])

@@ -11,6 +11,10 @@ from orthokit.heads._code_head import CodeHead
 from orthokit.heads._probe import scores_of
 
 DEFAULT_BETA = 0.2
+# A rare class's few samples are soon fitted, so it needs more than the inverse of its count to keep up.
+_RARITY_POWER = 1.4
+# Rarer classes weigh no more than this one in a hundred, or a lone sample would swamp its batch.
+_RAREST = 100
 _NOT_DISTANCES = ("LogSoftmaxBackward", "SoftmaxBackward", "ReluBackward", "SigmoidBackward")
 
 
@@ -80,7 +84,8 @@ class CodeLoss(nn.Module):
         if class_counts is not None:
             counts = self._per_class("class_counts", class_counts).clamp_min(1)
             offsets = logit_adjustment * (counts / counts.mean()).log()
-            rarity = counts.mean() / counts
+            rarity = (counts.max() / counts).clamp_max(_RAREST) ** _RARITY_POWER
+            rarity = rarity * counts.sum() / (rarity @ counts)
         self.register_buffer("weight", None if weight is None else self._per_class("weight", weight))
         self.register_buffer("offsets", offsets)
         self.register_buffer("rarity", rarity)

@@ -52,11 +52,8 @@ def draw(data: Data, size: int, model: nn.Module, *, every_class: bool = False) 
     like = next(model.parameters())
     if isinstance(data, Dataset):
         data = DataLoader(data, 64)
-    pair = (
-        isinstance(data, Tensor)
-        or (isinstance(data, tuple | list)
-        and len(data) == 2
-        and isinstance(data[0], Tensor | np.ndarray))
+    pair = isinstance(data, Tensor) or (
+        isinstance(data, tuple | list) and len(data) == 2 and isinstance(data[0], Tensor | np.ndarray)
     )
     loader, shuffled = ([data], True) if pair else _shuffled(data)
     batches = filter(lambda batch: len(batch[1]), (_as_tensors(batch, every_class) for batch in loader))

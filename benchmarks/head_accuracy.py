@@ -12,7 +12,7 @@ TASKS = {
     "40% redrawn": {"noise": 0.4, "epochs": 30},
 }
 LINEAR = [{}, {"label_smoothing": 0.1}, {"label_smoothing": 0.1, "weight_decay": 1.5}]
-FOR_WRONG_LABELS = {"beta": 1.0}
+FOR_WRONG_LABELS = [{"beta": 1.0}, {"beta": 1.0, "weight_decay": 0.6}]
 
 
 def main():
@@ -30,17 +30,17 @@ def main():
             "Linear ECE",
             "Code ECE",
             "Difference",
-            "Linear's setting",
+            "Settings",
         )
         for name in arguments.tasks:
             task = TASKS[name]
             best, linear = study.tuned(data, LINEAR, head="linear", **task)
-            _, code = study.tuned(data, [FOR_WRONG_LABELS if "noise" in task else {}], head="code", **task)
+            ours, code = study.tuned(data, FOR_WRONG_LABELS if "noise" in task else [{}], head="code", **task)
             cells = [
                 (f"{mean(linear, figure):.2f}", f"{mean(code, figure):.2f}", paired(code, linear, figure))
                 for figure in ("accuracy", "calibration")
             ]
-            row(name, *cells[0], *cells[1], best or "default")
+            row(name, *cells[0], *cells[1], f"{best or 'default'}; {ours or 'default'}")
 
 
 if __name__ == "__main__":

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+BatchNorm = nn.modules.batchnorm._BatchNorm
+
 
 def device_of(model: nn.Module) -> torch.device:
     """Return the device of the model's first parameter."""
@@ -59,6 +61,13 @@ def hooked(modules: Iterable[nn.Module], hook: Callable[[Any, Any, Any], Any]) -
         for module in modules:
             handles.enter_context(module.register_forward_hook(hook))
         yield
+
+
+def hold_statistics(model: nn.Module) -> None:
+    """Put the model's batch norms in evaluation mode, so that they use and keep their stored statistics."""
+    for module in model.modules():
+        if isinstance(module, BatchNorm):
+            module.eval()
 
 
 def snapshot(tensors: Iterable[Tensor]) -> Callable[[], None]:

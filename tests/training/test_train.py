@@ -1,9 +1,11 @@
+import copy
 import csv
 import json
 import shutil
 
 import numpy as np
 import pytest
+import timm
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
@@ -77,6 +79,22 @@ def test_stored_options_repeat_the_run_and_the_random_state_is_kept(run, tmp_pat
 def test_each_option_learns_and_reloads(tmp_path, options):
     run = ok.train("digits", out=tmp_path, **QUICK | options)
     assert ok.evaluate(run, "digits")["accuracy"] == run.metrics["test_accuracy"] > 0.8
+
+
+def test_photos_keep_a_pretrained_bodys_statistics_and_reload_offline(tmp_path, digits, monkeypatch):
+    body = timm.create_model("resnet18")
+    create = timm.create_model
+    monkeypatch.setattr(
+        timm, "create_model", lambda name, pretrained: copy.deepcopy(body) if pretrained else create(name)
+    )
+    images, labels = digits[0][digits[1] < 2][:30], digits[1][digits[1] < 2][:30]
+    photos = torch.nn.functional.interpolate(images, 128).expand(-1, 3, -1, -1)
+    np.savez(tmp_path / "photos.npz", x_train=photos, y_train=labels)
+    run = ok.train(tmp_path / "photos.npz", out=tmp_path / "run", size=32, epochs=1, progress=False)
+    classifier = ok.load(run)
+    assert (classifier.options["model"], run.metrics["test_accuracy"]) == ("resnet18.a1_in1k", 1)
+    assert not classifier.model.bn1.running_mean.any()
+    torch.testing.assert_close(classifier.model.conv1.weight.cpu(), body.conv1.weight, atol=1e-3, rtol=0)
 
 
 def test_the_penalty_reaches_the_weights(run, tmp_path):

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from orthokit.errors import InputError
 from orthokit.heads._code_head import CodeHead
 from orthokit.heads._osl import OSLHead
-from orthokit.isolation import device_of, hooked, in_mode, seeded, snapshot
+from orthokit.isolation import device_of, hold_statistics, hooked, in_mode, seeded, snapshot
 from orthokit.operators import CONVOLUTIONS, LAYERS
 
 
@@ -51,9 +51,7 @@ def probing(model: nn.Module, *, training: bool) -> Iterator[None]:
     """Let the model run in either mode without changing its statistics or the random state."""
     restore = snapshot(model.buffers())
     with seeded(0, device_of(model)), in_mode(model, training=training):
-        for module in model.modules():
-            if isinstance(module, nn.modules.batchnorm._BatchNorm):  # It refuses to train on one sample.
-                module.eval()
+        hold_statistics(model)  # A batch norm refuses to train on one sample.
         try:
             yield
         finally:

@@ -6,8 +6,8 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor, nn
 
-from orthokit.init._transaction import BatchNorm, is_trainable
-from orthokit.isolation import hooked
+from orthokit.init._transaction import is_trainable
+from orthokit.isolation import BatchNorm, hooked
 from orthokit.operators import Layer
 
 

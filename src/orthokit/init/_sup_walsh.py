@@ -13,8 +13,8 @@ from orthokit.errors import InputError
 from orthokit.heads import scores_of
 from orthokit.init._projections import Projection, project
 from orthokit.init._sample import Data, draw
-from orthokit.init._transaction import BatchNorm, Model, is_trainable, transaction
-from orthokit.isolation import in_mode
+from orthokit.init._transaction import Model, is_trainable, transaction
+from orthokit.isolation import BatchNorm, in_mode
 from orthokit.progress import progress_bar
 
 

@@ -19,7 +19,6 @@ from orthokit.operators import (
 )
 
 Model = TypeVar("Model", bound=nn.Module)
-BatchNorm = nn.modules.batchnorm._BatchNorm
 
 
 @contextmanager

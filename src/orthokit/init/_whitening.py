@@ -14,7 +14,7 @@ def whiten(layer: Layer, inputs: Tensor) -> None:
     """Set the filters to the leading principal components of the layer's input, scaled to equal variance.
 
     Each comes with its negative, so that a ReLU after the layer loses nothing; a patch embedding has no
-    ReLU, and uses the room for more components. Any filters beyond those stay as they are.
+    ReLU, and takes every component before any negative. Any filters beyond those stay as they are.
     """
     patches = _patches(layer, inputs).double()
     patches -= patches.mean(0)
@@ -28,7 +28,7 @@ def whiten(layer: Layer, inputs: Tensor) -> None:
         _, roots, components = torch.svd_lowrank(patches.float(), q=min(count + 8, *patches.shape), niter=2)
         variances, components = roots[:count].square(), components[:, :count]
     filters = (components * (variances + _FLOOR * variances[0]).rsqrt()).T
-    filters = (filters if embeds else torch.cat([filters, -filters]))[: len(layer.weight)]
+    filters = torch.cat([filters, -filters])[: len(layer.weight)]
     # Match the size of the filters that stay.
     filters *= layer.weight.float().square().mean().sqrt() / filters.square().mean().sqrt()
     layer.weight[: len(filters)] = filters.view(-1, *layer.weight.shape[1:]).to(layer.weight)

@@ -15,6 +15,7 @@ from torch.nn.functional import cross_entropy
 from orthokit.data import Normaliser, Split, augment, batch_count, shuffled_batches
 from orthokit.errors import Diverged
 from orthokit.heads import CodeLoss, scores_of
+from orthokit.isolation import hold_statistics
 from orthokit.penalties import OrthogonalityPenalty
 from orthokit.progress import progress_bar
 from orthokit.training._metrics import probabilities
@@ -70,6 +71,9 @@ def fit(
     best = _Checkpoint(0, right, copy.deepcopy(model.state_dict()))
     start = time.perf_counter()
     model.train()
+    if recipe.pretrained:
+        # Small batches' statistics would move every feature from under the fitted head.
+        hold_statistics(model)
     with progress_bar("Training", steps, show=options.progress) as advance:
         for epoch in range(1, recipe.epochs + 1):
             batches = shuffled_batches(len(train), recipe.batch_size, device)

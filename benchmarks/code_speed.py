@@ -12,17 +12,19 @@ from timing import hardware, header, medians, row
 import orthokit as ok
 
 FRESH_PROCESS = """
-import resource, sys, time, torch, orthokit as ok
+import sys, time, torch, orthokit as ok
 count, length = map(int, sys.argv[1:])
-peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-before, start = peak(), time.perf_counter()
+start = time.perf_counter()
 codes = ok.codebook(count, length)
-print(time.perf_counter() - start, peak() - before, ok.codes.quality(codes, sample=1000).largest_cosine)
+took = time.perf_counter() - start
+# Linux only. getrusage would report the parent's peak.
+peak = int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) / 1024
+print(took, peak, ok.codes.quality(codes, sample=1000).largest_cosine)
 """
 
 
 def codebooks():
-    header("Classes", "Length", "Family", "First call, s", "Added peak, MB", "Largest cosine")
+    header("Classes", "Length", "Family", "First call, s", "Process peak, MB", "Largest cosine")
     for count, length in [(100, 192), (1000, 512), (1000, 999), (1000, 300), (1000, 48), (100_000, 512)]:
         output = subprocess.check_output([sys.executable, "-c", FRESH_PROCESS, str(count), str(length)])
         row(count, length, ok.codes.choose_family(count, length), *map(float, output.split()))

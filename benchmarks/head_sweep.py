@@ -1,11 +1,11 @@
 """Give the smallest model of each family a code head: swap, check the output, backward, reload."""
 
+import io
 import sys
 
 import timm
 import torch
 import torchvision
-from safetensors.torch import load, save
 
 import orthokit as ok
 from orthokit.heads import scores_of
@@ -63,9 +63,8 @@ def main():
             )
             heads, images, scores = check(model, size[-1])
             fresh = ok.attach_code_head(create(name), CLASSES, seed=1).eval()
-            fresh.load_state_dict(
-                load(save({k: v.contiguous().clone() for k, v in model.state_dict().items()}))
-            )
+            torch.save(model.state_dict(), file := io.BytesIO())
+            fresh.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
             with torch.no_grad():
                 torch.testing.assert_close(fresh(images), scores)
             print(f"{name}: {heads} swapped", flush=True)

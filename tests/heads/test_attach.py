@@ -40,6 +40,10 @@ def test_torchvision_models(name, settings, heads):
     check_swap(torchvision.models.get_model(name, **settings), torch.randn(2, 3, 64, 64), heads)
 
 
+def test_the_guessed_input_is_large_enough_for_auxiliary_heads():
+    assert len(heads_of(ok.attach_code_head(torchvision.models.inception_v3(init_weights=False), 7))) == 2
+
+
 @pytest.mark.parametrize(
     ("name", "settings", "heads"),
     [

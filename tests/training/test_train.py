@@ -2,6 +2,7 @@ import copy
 import csv
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -95,6 +96,19 @@ def test_photos_keep_a_pretrained_bodys_statistics_and_reload_offline(tmp_path, 
     assert (classifier.options["model"], run.metrics["test_accuracy"]) == ("resnet18.a1_in1k", 1)
     assert not classifier.model.bn1.running_mean.any()
     torch.testing.assert_close(classifier.model.conv1.weight.cpu(), body.conv1.weight, atol=1e-3, rtol=0)
+
+
+def test_a_torchvision_model_with_versioned_layers_reloads(tmp_path):
+    run = ok.train(
+        "digits", out=tmp_path, model="mnasnet0_5", pretrained=False, size=32, epochs=0, progress=False
+    )
+    assert ok.evaluate(run, "digits")["accuracy"] == run.metrics["test_accuracy"]
+
+
+def test_a_model_file_of_format_1_still_opens():
+    classifier = ok.load(Path(__file__).with_name("format_1.safetensors"))
+    assert (classifier.classes, classifier.options["head"]) == (list("0123456789"), "code")
+    assert classifier.evaluate("digits")["accuracy"] > 0.95
 
 
 def test_the_penalty_reaches_the_weights(run, tmp_path):

@@ -67,7 +67,8 @@ def replace(model: nn.Module, old: nn.Module, new: nn.Module, undo: ExitStack | 
 
 def _working_example(model: nn.Module) -> Any:
     failure = None
-    with probing(model, training=False), torch.no_grad():
+    # Training mode asks more of the input, as auxiliary classifiers run too.
+    with probing(model, training=True), torch.no_grad():
         for example in likely_examples(model):
             try:
                 run(model, example)

@@ -57,7 +57,11 @@ def read_model(path: Path) -> tuple[nn.Module, Blueprint, dict[str, Any]]:
         blueprint = Blueprint(metadata["classes"], architecture, PixelFormat(**preprocessing), mean, std)
         with seeded(0, torch.device("cpu")):
             model = build(architecture)
-        model.load_state_dict(tensors)
+        # Refill the model's own dictionary: it carries layer versions, without which MNASNet will not load.
+        state = model.state_dict()
+        state.clear()
+        state.update(tensors)
+        model.load_state_dict(state)
         return model.eval(), blueprint, metadata["options"]
     except (SafetensorError, json.JSONDecodeError, KeyError, TypeError, RuntimeError) as error:
         raise InputError(

@@ -22,6 +22,16 @@ def test_later_convolutions_pass_their_input_on(digits):
     assert model[1].weight[4:].all()
 
 
+@pytest.mark.parametrize("groups", [1, 4])
+def test_a_strided_layer_still_sees_every_position(digits, groups):
+    model = nn.Sequential(
+        nn.Conv2d(1, 4, 1), nn.Conv2d(4, 4, 3, 2, 1, groups=groups, bias=False), nn.BatchNorm2d(4)
+    )
+    ok.init.from_data_(model, digits, head=False)
+    hidden = torch.randn(2, 4, 8, 8)
+    assert_close(model[1](hidden), 3 * nn.functional.avg_pool2d(hidden, 3, 2, 1))
+
+
 @pytest.mark.parametrize("initialise", [ok.init.from_data_, ok.init.lsuv_])
 def test_every_hidden_layer_of_a_deep_plain_network_has_unit_variance(digits, initialise):
     blocks = [(nn.Linear(64, 64), nn.ReLU(inplace=True)) for _ in range(12)]

@@ -49,6 +49,15 @@ def test_principal_components_are_scikit_learns(digits):
     np.testing.assert_allclose(ours.abs(), np.abs(PCA(2).fit_transform(points[0])), atol=1e-9)
 
 
+@pytest.mark.parametrize("classes", [3, 200])
+def test_tsne_serves_few_and_many_classes(digits, classes):
+    points = _tsne.tsne(sets_of(digits, 1, classes)[1].float(), min(5.0, classes - 1))[0]
+    assert torch.pdist(points).min() > 0
+    model = nn.Sequential(nn.Flatten(), nn.Linear(64, classes))
+    ok.init.sup_walsh_(model, (digits[0], torch.arange(1797) % classes), steps=2)
+    assert model[1].weight.isfinite().all()
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     ("projection", "classes", "steps", "rows"),

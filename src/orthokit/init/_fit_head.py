@@ -21,6 +21,7 @@ def fit_head_(model: Model, data: Data, *, samples: int = 5000, seed: int = 0) -
     projection to their codes. The regulariser is chosen by generalised cross-validation.
     ``data`` is a loader or an ``(inputs, labels)`` pair, of which a balanced ``samples`` are used.
 
+    >>> import torch
     >>> inputs, labels = torch.eye(3).repeat(4, 1), torch.arange(3).repeat(4)
     >>> fit_head_(nn.Linear(3, 3), (inputs, labels))(inputs[:3]).argmax(1).tolist()
     [0, 1, 2]

@@ -125,4 +125,9 @@ def _input_of(layer: nn.Module, model: nn.Module, inputs: Tensor) -> Tensor:
 def _pass_through(layer: nn.Conv1d | nn.Conv2d | nn.Conv3d) -> None:
     weight = layer.weight.unflatten(0, (layer.groups, -1))
     count = min(weight.shape[1:3])
-    weight[:, :count] = nn.init.dirac_(torch.empty_like(weight[0, :count]))
+    identity = nn.init.dirac_(torch.empty_like(weight[0, :count]))
+    if count == weight.shape[1] and max(layer.stride) > 1:
+        # With no random filter left, a single tap would drop every position that the stride skips.
+        window = weight.shape[3:].numel()
+        identity = (identity.flatten(2).sum(2, keepdim=True) / window**0.5).expand(-1, -1, window)
+    weight[:, :count] = identity.reshape(weight[0, :count].shape)

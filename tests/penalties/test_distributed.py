@@ -1,5 +1,6 @@
 """Two real processes, which run this file, reach the weights that one reaches on the whole batch."""
 
+import os
 import subprocess
 import sys
 
@@ -68,4 +69,5 @@ if __name__ == "__main__":
     rank, folder = int(sys.argv[1]), sys.argv[2]
     distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
     torch.save({case: trained(*case, rank) for case in CASES}, f"{folder}/{rank}.pt")
-    distributed.destroy_process_group()
+    distributed.barrier()
+    os._exit(0)  # Gloo's threads sometimes abort the interpreter's own shutdown.

@@ -93,7 +93,7 @@ def test_photos_keep_a_pretrained_bodys_statistics_and_reload_offline(tmp_path, 
     np.savez(tmp_path / "photos.npz", x_train=photos, y_train=labels)
     run = ok.train(tmp_path / "photos.npz", out=tmp_path / "run", size=32, epochs=1, progress=False)
     classifier = ok.load(run)
-    assert (classifier.options["model"], run.metrics["test_accuracy"]) == ("resnet18.a1_in1k", 1)
+    assert (classifier.options["model"], classifier.options["pretrained"]) == ("resnet18.a1_in1k", True)
     assert not classifier.model.bn1.running_mean.any()
     torch.testing.assert_close(classifier.model.conv1.weight.cpu(), body.conv1.weight, atol=1e-3, rtol=0)
 

@@ -13,7 +13,7 @@ from orthokit.heads._probe import scores_of
 DEFAULT_BETA = 0.2
 # A rare class's few samples are soon fitted, so it needs more than the inverse of its count to keep up.
 _RARITY_POWER = 1.4
-# Rarer classes weigh no more than this one in a hundred, or a lone sample would swamp its batch.
+# The ratio of counts is capped here, or a lone sample would swamp its batch.
 _RAREST = 100
 _NOT_DISTANCES = ("LogSoftmaxBackward", "SoftmaxBackward", "ReluBackward", "SigmoidBackward")
 

@@ -64,9 +64,8 @@ def choose_family(num_classes: int, length: int) -> str:
         return math.sqrt(1 - FAMILIES[name].cosine(num_classes, length))
 
     binary = max((name for name in able if FAMILIES[name].is_binary(length)), key=distance, default=None)
-    # Up to 2 * length codes the closed forms are optimal, and past it no cosine is below 0 (Rankin).
-    # So a frame, which is slow to make, is tried only where it could win.
-    if num_classes <= 2 * length or (binary and distance(binary) >= _NEARLY):
+    # A frame is slow to make and never has a largest cosine below 0, so try it only where it could win.
+    if binary and distance(binary) >= _NEARLY:
         able = [name for name in able if name != "frame"]
     best = max(able, key=distance)
     return binary if binary and distance(binary) >= _NEARLY * distance(best) else best

@@ -186,19 +186,23 @@ class Orthogonal(RealFamily):
         return _with_negatives(rows * math.sqrt(length), count)
 
 
-class Frame(RealFamily):
-    """Points spread over the sphere by optimisation."""
+class Frame(Orthogonal):
+    """Points spread over the sphere by optimisation, where there are too many for an orthogonal set."""
 
     def capacity(self, length: int) -> int:
         # As many as there are sign patterns. More would crowd until rounding made two the same.
         return 2 ** min(length, MOST_CHIPS.bit_length())
 
     def cosine(self, count: int, length: int) -> float:
+        if count <= super().capacity(length):
+            return super().cosine(count, length)
         if count <= _spherical.LARGEST_OPTIMISED_FRAME:
             return quality(_spherical.frame(count, length)).largest_cosine
         return math.sqrt(1 - count ** (-4 / length))  # What the closest pair of random codes comes to.
 
     def draw(self, count: int, length: int, generator: Generator) -> Tensor:
+        if count <= super().capacity(length):
+            return super().draw(count, length, generator)
         return _spherical.frame(count, length)[_pick(count, count, generator)]
 
 

@@ -1,8 +1,13 @@
-"""What the machine's processors do quickly."""
+"""Which float types to compute in."""
 
 import functools
 
 import torch
+
+
+def at_least_float32(dtype: torch.dtype) -> torch.dtype:
+    """Return the type in which to sum values of this type: float32, or float64 for float64."""
+    return torch.promote_types(dtype, torch.float32)
 
 
 @functools.cache

@@ -1,6 +1,6 @@
 """Sequence families, and the choice of one code for each class."""
 
-from orthokit.codes._codebook import choose_family, codebook
+from orthokit.codes._codebook import choose_family, codebook, default_length
 from orthokit.codes._hadamard import hadamard, walsh
 from orthokit.codes._output import preview, save
 from orthokit.codes._quality import Quality, quality
@@ -13,6 +13,7 @@ __all__ = [
     "barker",
     "choose_family",
     "codebook",
+    "default_length",
     "gold",
     "hadamard",
     "kasami",

@@ -25,12 +25,9 @@ def codebook(num_classes: int, length: int | None = None, family: str = "auto", 
     >>> float((codes @ codes.T).fill_diagonal_(0).max())
     0.0
     """
-    if num_classes < 2:
-        raise InputError(f"A codebook needs at least 2 classes, not {num_classes}.")
-    if family != "auto" and family not in FAMILIES:
-        raise InputError(f"There is no code family {family!r}. Use auto, {', '.join(FAMILIES)}.")
+    _check_request(num_classes, family)
     if length is None:
-        length = _default_length(num_classes, family)
+        length = default_length(num_classes, family)
     if length < 1:
         raise InputError(f"The code length must be positive, not {length}.")
     check_size(num_classes, length)
@@ -71,7 +68,16 @@ def choose_family(num_classes: int, length: int) -> str:
     return binary if binary and distance(binary) >= _NEARLY * distance(best) else best
 
 
-def _default_length(num_classes: int, family: str) -> int:
+def default_length(num_classes: int, family: str = "auto") -> int:
+    """Return the length that :func:`codebook` chooses, without making the codes."""
+    _check_request(num_classes, family)
     if family != "auto":
         return FAMILIES[family].natural_length(num_classes)
     return min(max(2 ** num_classes.bit_length(), _SHORTEST_DEFAULT), _LONGEST_DEFAULT)
+
+
+def _check_request(num_classes: int, family: str) -> None:
+    if num_classes < 2:
+        raise InputError(f"A codebook needs at least 2 classes, not {num_classes}.")
+    if family != "auto" and family not in FAMILIES:
+        raise InputError(f"There is no code family {family!r}. Use auto, {', '.join(FAMILIES)}.")

@@ -10,6 +10,7 @@ from torch.nn.functional import linear
 
 from orthokit.codes import codebook
 from orthokit.errors import InputError
+from orthokit.hardware import at_least_float32
 from orthokit.isolation import no_autocast
 
 
@@ -79,7 +80,7 @@ class CodeHead(nn.Module):
 
     def latent(self, features: Tensor) -> Tensor:
         """Return what the head compares with its codes: ``(..., length)``, in at least float32."""
-        dtype = torch.promote_types(features.dtype, torch.float32)
+        dtype = at_least_float32(features.dtype)
         features = features.to(dtype)
         if self.projection is None:
             return features
@@ -124,7 +125,7 @@ class CodeHead(nn.Module):
         super()._apply(fn, recurse)
         moved = self.codes
         self._parked_codes = codes if moved.is_meta else None
-        self.codes = codes.to(moved.device, torch.promote_types(moved.dtype, torch.float32))
+        self.codes = codes.to(moved.device, at_least_float32(moved.dtype))
         return self
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from orthokit.codes import codebook
+from orthokit.codes import codebook, default_length
 from orthokit.errors import InputError
 from orthokit.heads._attach import attach_code_head
 from orthokit.heads._probe import scores_of
@@ -59,5 +59,5 @@ class CodeEnsemble(nn.Module):
 
 def joint_length(num_classes: int, family: str, members: int) -> int:
     """Return a code length at which each member's slice is about as long as a lone head's code."""
-    length = codebook(num_classes, family=family).shape[1]
+    length = default_length(num_classes, family)
     return length * 2 ** (members - 1).bit_length() if family == "auto" else length

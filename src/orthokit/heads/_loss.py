@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from orthokit.errors import InputError
+from orthokit.hardware import at_least_float32
 from orthokit.heads._code_head import CodeHead
 from orthokit.heads._probe import scores_of
 
@@ -99,7 +100,7 @@ class CodeLoss(nn.Module):
         if scores.ndim > 2:
             scores, target = scores.movedim(1, -1), target.movedim(1, -1) if soft else target
         self._check(scores, target, soft)
-        scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
+        scores = scores.to(at_least_float32(scores.dtype))
         shares, count = self._shares(scores, target, soft)
         adjusted = scores if self.offsets is None else scores + self.offsets.to(scores)
         entropy = -(shares * adjusted.log_softmax(-1)).sum(-1)
@@ -150,7 +151,7 @@ class CodeLoss(nn.Module):
         values = torch.as_tensor(values)
         if values.shape != (self.num_classes,):
             raise InputError(f"{name} needs one value for each of {self.num_classes} classes.")
-        return values.to(torch.promote_types(values.dtype, torch.float32))
+        return values.to(at_least_float32(values.dtype))
 
 
 def _root(squares: Tensor) -> Tensor:

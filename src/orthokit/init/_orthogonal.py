@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from orthokit.errors import InputError
+from orthokit.hardware import at_least_float32
 from orthokit.init._transaction import Model, settable_layers, transaction
 from orthokit.operators import Geometry, Layer, stored_weight
 
@@ -30,7 +31,7 @@ def orthogonal_(module: Model, *, gain: float = 1.0, spread: bool = True, seed: 
 def make_orthogonal(layer: Layer, gain: float = 1.0, spread: bool = True, *, flattened: bool = False) -> None:
     """Set one layer from torch's global generator. ``flattened`` reads the kernel as one matrix."""
     geometry = Geometry.of(layer).flattened() if flattened else Geometry.of(layer)
-    dtype = torch.promote_types(layer.weight.dtype, torch.float32)
+    dtype = at_least_float32(layer.weight.dtype)
     groups, outputs, inputs = geometry[:3]
     # One tap of each phase reads each input once, so an orthogonal matrix there is an orthogonal operator.
     kernel = _orthonormal(groups, outputs, geometry.columns, dtype).unflatten(2, (inputs, *geometry.phases))

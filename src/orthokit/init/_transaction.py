@@ -12,6 +12,7 @@ from orthokit.isolation import device_of, in_mode, no_autocast, observable, seed
 from orthokit.operators import (
     Layer,
     check_materialised,
+    embedding_weights,
     named_layers,
     stored_weight,
     weight_parameters,
@@ -48,7 +49,7 @@ def settable_layers(model: nn.Module, *, parametrised: bool = False) -> list[Lay
 
     With ``parametrised``, also those whose weight is computed from trainable parameters.
     """
-    seen = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
+    seen = embedding_weights(model)
     layers = []
     for layer in named_layers(model).values():
         sources = weight_parameters(layer) if parametrised or stored_weight(layer) is not None else []

@@ -3,6 +3,7 @@
 from orthokit.operators._geometry import CONVOLUTIONS, LAYERS, Geometry, Layer
 from orthokit.operators._layers import (
     check_materialised,
+    embedding_weights,
     named_layers,
     stored_weight,
     weight_parameters,
@@ -16,6 +17,7 @@ __all__ = [
     "Geometry",
     "Layer",
     "check_materialised",
+    "embedding_weights",
     "from_taps",
     "half_spectrum",
     "named_layers",

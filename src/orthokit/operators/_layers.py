@@ -61,6 +61,11 @@ def weight_parameters(layer: Layer) -> list[nn.Parameter]:
     return [parameter for parameter in sources if parameter is not None and parameter.requires_grad]
 
 
+def embedding_weights(model: nn.Module) -> set[Tensor]:
+    """Return the weights of the model's embeddings, to which an output layer may be tied."""
+    return {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
+
+
 def check_materialised(model: nn.Module) -> None:
     """Raise if a lazy layer does not know its shape yet."""
     for name, parameter in model.named_parameters():

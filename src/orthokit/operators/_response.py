@@ -17,29 +17,33 @@ def to_taps(weight: Tensor, geometry: Geometry) -> Tensor:
     >>> to_taps(torch.tensor([[[1.0, 2, 3]]]), Geometry(1, 1, 1, (3,), (2,))).tolist()
     [[[[1.0, 2.0]]], [[[3.0, 0.0]]]]
     """
-    axes = list(zip(geometry.taps, geometry.phases, strict=True))
-    missing = [taps * phases - size for (taps, phases), size in zip(axes, geometry.kernel, strict=True)]
+    missing = [full - size for full, size in zip(_padded_kernel(geometry), geometry.kernel, strict=True)]
     if any(missing):
         weight = pad(weight, [side for count in reversed(missing) for side in (0, count)])
-    split = weight.reshape(*geometry[:3], *(size for axis in axes for size in axis))
-    return split.permute(_order(geometry)).flatten(len(axes) + 2)
+    return weight.reshape(_split_shape(geometry)).permute(_order(geometry)).flatten(len(missing) + 2)
 
 
 def from_taps(taps: Tensor, geometry: Geometry) -> Tensor:
     """Return the weight that :func:`to_taps` maps to ``taps``, dropping entries outside the kernel."""
-    sizes = [
-        *geometry[:3],
-        *(size for axis in zip(geometry.taps, geometry.phases, strict=True) for size in axis),
-    ]
-    order = _order(geometry)
+    sizes, order = _split_shape(geometry), _order(geometry)
     split = taps.reshape([sizes[axis] for axis in order]).movedim(tuple(range(len(order))), order)
-    padded = [taps * phases for taps, phases in zip(geometry.taps, geometry.phases, strict=True)]
-    weight = split.reshape(-1, geometry.inputs, *padded)
+    weight = split.reshape(-1, geometry.inputs, *_padded_kernel(geometry))
     return weight[tuple(map(slice, (*weight.shape[:2], *geometry.kernel)))]
 
 
+def _padded_kernel(geometry: Geometry) -> list[int]:
+    """Return the kernel's size once every tap has every phase."""
+    return [taps * phases for taps, phases in zip(geometry.taps, geometry.phases, strict=True)]
+
+
+def _split_shape(geometry: Geometry) -> list[int]:
+    """Return the padded weight's shape as ``(groups, outputs, inputs, tap, phase, tap, phase, ...)``."""
+    axes = zip(geometry.taps, geometry.phases, strict=True)
+    return [*geometry[:3], *(size for axis in axes for size in axis)]
+
+
 def _order(geometry: Geometry) -> list[int]:
-    """Return how taps arrange the axes ``(groups, outputs, inputs, tap, phase, tap, phase, ...)``."""
+    """Return how taps arrange the axes of the split shape."""
     end = 3 + 2 * len(geometry.kernel)
     taps, phases = range(3, end, 2), range(4, end, 2)
     # Columns may come in any order. A single tap needs no copy; otherwise a long last axis copies fastest.

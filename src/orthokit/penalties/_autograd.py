@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from orthokit.errors import InputError
+from orthokit.hardware import at_least_float32
 from orthokit.operators import Geometry, check_materialised, weight_problem
 from orthokit.penalties._evaluate import Formula, evaluate
 from orthokit.penalties._graphs import evaluate_quickly
@@ -86,7 +87,7 @@ def _opaque_error(
 
 @_opaque_error.register_fake
 def _(weights: list[Tensor], *settings: object) -> list[Tensor]:
-    gradients = [torch.empty_like(w, dtype=torch.promote_types(w.dtype, torch.float32)) for w in weights]
+    gradients = [torch.empty_like(w, dtype=at_least_float32(w.dtype)) for w in weights]
     return [gradients[0].new_empty(()), *gradients]
 
 

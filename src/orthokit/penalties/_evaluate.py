@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from orthokit.hardware import has_fast_bfloat16
+from orthokit.hardware import at_least_float32, has_fast_bfloat16
 from orthokit.isolation import no_autocast
 from orthokit.operators import Geometry, from_taps, to_taps
 from orthokit.penalties._fourier import fourier_errors
@@ -56,7 +56,9 @@ def evaluate(
 ) -> Evaluation:
     """Evaluate the formula on weights that need no gradient tracking. ``run`` calls independent jobs."""
     # A float16 gradient could overflow before the strength has scaled it down.
-    gradients = [torch.empty_like(weight, dtype=_wide(weight.dtype)) for weight in weights if gradient]
+    gradients = [
+        torch.empty_like(weight, dtype=at_least_float32(weight.dtype)) for weight in weights if gradient
+    ]
     jobs: list[Job] = [
         functools.partial(
             _evaluate_batch,
@@ -132,8 +134,4 @@ def _product_type(formula: Formula, weight: Tensor) -> torch.dtype:
         small = weight.is_cpu and weight.numel() < _CPU_BFLOAT16_FROM
         halved = has_fast_bfloat16(weight.device) and weight.dtype != torch.float64 and not small
     # The rivals look for one extreme entry or direction, which bfloat16 would misplace.
-    return torch.bfloat16 if halved and formula.kind not in RIVALS else _wide(weight.dtype)
-
-
-def _wide(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
+    return torch.bfloat16 if halved and formula.kind not in RIVALS else at_least_float32(weight.dtype)

@@ -17,6 +17,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from orthokit.hardware import at_least_float32
 from orthokit.operators import half_spectrum
 from orthokit.penalties._products import multiply
 
@@ -78,7 +79,7 @@ def _gram_errors(planes: Tensor, count: int, gradient: bool) -> tuple[Tensor, Te
         multiply(real, imaginary.mT, complex_residual, add=True)
     residual.diagonal(dim1=1, dim2=2).sub_(1)
     # Row by row, because one long float32 norm loses digits on the CPU.
-    wide = torch.promote_types(planes.dtype, torch.float32)
+    wide = at_least_float32(planes.dtype)
     errors = torch.linalg.vector_norm(residual, dim=2, dtype=wide).square_().sum(1)
     if not gradient:
         return errors, None
@@ -93,7 +94,7 @@ def _gram_errors(planes: Tensor, count: int, gradient: bool) -> tuple[Tensor, Te
 
 def _fft_errors(kernels: Tensor, taps: tuple[int, ...], gradient: bool) -> tuple[Tensor, Tensor | None]:
     axes, grid = tuple(range(len(taps))), [2 * size - 1 for size in taps]
-    wide = kernels.to(torch.promote_types(kernels.dtype, torch.float32))
+    wide = kernels.to(at_least_float32(kernels.dtype))
     response = torch.fft.rfftn(wide.unflatten(0, taps), grid, axes)
     residual = response @ response.mH
     residual.diagonal(dim1=-2, dim2=-1).sub_(1)
@@ -117,5 +118,5 @@ def _band(taps: tuple[int, ...], start: int, stop: int, dtype: torch.dtype, devi
     return _Band(
         forward.to(device, dtype),
         backward.contiguous().to(device, dtype),
-        shares.to(device, torch.promote_types(dtype, torch.float32)),
+        shares.to(device, at_least_float32(dtype)),
     )

@@ -18,6 +18,11 @@ def attach(optimizer: Optimizer, add_term: AddTerm, first_step: int) -> Removabl
     return optimizer.register_step_pre_hook(_BeforeStep(add_term, first_step))
 
 
+def parameter_ids(optimizer: Optimizer) -> set[int]:
+    """Return the ids of the parameters that the optimiser updates."""
+    return {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+
+
 class _BeforeStep:
     def __init__(self, add_term: AddTerm, step: int) -> None:
         self.add_term, self.step = add_term, step
@@ -26,7 +31,7 @@ class _BeforeStep:
         self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
         step, self.step = self.step, self.step + 1
-        owned = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+        owned = parameter_ids(optimizer)
         # GradScaler leaves the unscaling to a fused optimiser, and tells it the scale through this attribute.
         scale = getattr(optimizer, "grad_scale", None)
         closure = args[1] if len(args) > 1 else kwargs.get("closure")

@@ -86,8 +86,7 @@ class OrthogonalityPenalty:
 
         It reaches only that optimiser's parameters. When resuming, give the steps so far as ``first_step``.
         """
-        owned = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-        if not self._owned_layers(owned):
+        if not self._owned_layers(_optimizer.parameter_ids(optimizer)):
             raise InputError(
                 "This optimiser holds none of the penalised weights. Build both from the same model, "
                 "after any sharding."

@@ -7,7 +7,15 @@ from fnmatch import fnmatchcase
 from torch import nn
 
 from orthokit.errors import InputError
-from orthokit.operators import CONVOLUTIONS, Geometry, Layer, named_layers, weight_parameters, weight_problem
+from orthokit.operators import (
+    CONVOLUTIONS,
+    Geometry,
+    Layer,
+    embedding_weights,
+    named_layers,
+    weight_parameters,
+    weight_problem,
+)
 
 Rule = str | type[nn.Module] | nn.Module | Callable[[str, nn.Module], bool]
 Selection = Rule | Iterable[Rule]
@@ -71,12 +79,12 @@ def _matches(rule: Rule, name: str, layer: Layer) -> bool:
 
 
 def _skipped_by_default(model: nn.Module, layers: dict[str, Layer]) -> dict[str, str]:
-    embeddings = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
+    embeddings = embedding_weights(model)
     reasons = {}
     for name, layer in layers.items():
         if Geometry.of(layer).is_depthwise:
             reasons[name] = "depthwise: its only orthogonal filter at stride 1 is a single tap"
-        elif any(id(parameter) in embeddings for parameter in layer.parameters()):
+        elif not embeddings.isdisjoint(layer.parameters()):
             reasons[name] = "shares its weight with an embedding"
     with_ends = _ends(layers) | reasons
     # A model that is nothing but its two ends is still meant to be penalised.

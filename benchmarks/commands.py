@@ -1,15 +1,12 @@
 """Whole-process time and test accuracy of ``orthokit train``. Other arguments are passed on to it."""
 
 import argparse
-import functools
 import json
 import statistics
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
-from timing import hardware, header, row, seconds
+from timing import hardware, header, process, row
 
 
 def main():
@@ -21,18 +18,7 @@ def main():
     results = []
     for seed in range(arguments.seeds):
         with tempfile.TemporaryDirectory() as run:
-            command = [
-                sys.executable,
-                "-m",
-                "orthokit",
-                "train",
-                *passed_on,
-                "--seed",
-                str(seed),
-                "--out",
-                run,
-            ]
-            took = seconds(functools.partial(subprocess.run, command, check=True, stdout=subprocess.DEVNULL))
+            took, _, _ = process("-m", "orthokit", "train", *passed_on, "--seed", seed, "--out", run)
             accuracy = json.loads(Path(run, "metrics.json").read_text())["test_accuracy"]
         results.append((accuracy, took))
         row(seed, f"{accuracy:.2%}", took)

@@ -13,13 +13,14 @@ from orthokit.data import open_source
 from orthokit.hardware import has_fast_bfloat16
 from orthokit.models._networks import NETWORKS, Shape
 from orthokit.training._plan import make_plan
+from orthokit.training._team import Team
 
 
 def tensors(data):
     """Return the normalised training and test splits."""
-    plan = make_plan(open_source(data), ok.Options(device="cpu"))
+    plan = make_plan(open_source(data), ok.Options(), Team(torch.device("cpu")))
     return [
-        (plan.blueprint.normaliser()(split.pixels), split.labels)
+        (plan.blueprint.normaliser()(split.pixels()), split.labels)
         for split in (plan.data.train, plan.data.test)
     ]
 

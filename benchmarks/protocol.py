@@ -7,21 +7,26 @@ training images with seed 0, and reported on the whole test split with seeds 1, 
 import argparse
 import dataclasses
 import functools
-import json
 from pathlib import Path
 
 import numpy as np
 import torch
-from scipy import stats
 
 from orthokit.data import Part, open_source
 from orthokit.errors import Diverged
 from orthokit.isolation import seeded
 from orthokit.training._experiment import run_experiment
+from orthokit.training._ledger import Ledger
 from orthokit.training._plan import make_plan
+from orthokit.training._statistics import paired_difference
+from orthokit.training._team import Team, choose_device
 from orthokit.training.options import Options
 
 SEEDS = (1, 2, 3)
+_PROTOCOL = {
+    **{"model": "ocl", "width": 0.25, "epochs": 10, "batch_size": 128, "seed": 0},
+    **{"head": "linear", "init": "default", "label_smoothing": 0.0, "shift": 2, "cutout": 0},
+}
 
 
 def parser(description):
@@ -52,19 +57,17 @@ class Study:
     """Runs experiments, and saves each as it ends so that a study can be stopped and continued."""
 
     def __init__(self, log, networks=None):
-        self.log, self.networks = log, networks or {}
         log.parent.mkdir(parents=True, exist_ok=True)
-        self.done = dict(map(json.loads, log.read_text().splitlines())) if log.exists() else {}
+        self.team, self.networks = Team(choose_device("auto")), networks or {}
+        self.ledger = Ledger(log, self.team)
 
     def run(self, data, *, split="test", count=10_000, noise=0.0, imbalance=1, **settings):
         """Return one run's metrics on one split."""
-        settings = {"model": "ocl", "width": 0.25, "epochs": 10, "init": "default", "seed": 0} | settings
-        key = json.dumps([Path(data).stem, split, count, noise, imbalance, settings], sort_keys=True)
-        if key not in self.done:
-            self.done[key] = self._train(reduced(data, count, noise, imbalance), split, settings)
-            with self.log.open("a") as file:
-                print(json.dumps([key, self.done[key]]), file=file)
-        return self.done[key]
+        settings = _PROTOCOL | settings
+        key = [Path(data).stem, split, count, noise, imbalance, settings]
+        return self.ledger.get(
+            key, lambda: self._train(reduced(data, count, noise, imbalance), split, settings)
+        )
 
     def tuned(self, data, candidates, **settings):
         """Choose among candidate settings on validation, and return the choice and its test runs."""
@@ -76,10 +79,10 @@ class Study:
 
     def _train(self, source, split, settings):
         own = self.networks.get(settings["model"])
-        plan = make_plan(source, Options(**settings | ({"model": "ocl"} if own else {}), progress=False))
+        options = Options(**settings | ({"model": "ocl"} if own else {}), progress=False)
+        plan = make_plan(source, options, self.team)
         # With no validation images the loop keeps its last epoch, and tests on the split given.
-        splits = {"val": plan.data.val.take(slice(0)), "test": getattr(plan.data, split)}
-        plan = dataclasses.replace(plan, data=dataclasses.replace(plan.data, **splits))
+        plan = plan.with_data(val=plan.data.val.take(slice(0)), test=getattr(plan.data, split))
         with seeded(settings["seed"], torch.device("cpu")):
             model = own(plan.blueprint.architecture) if own else None
         try:
@@ -100,5 +103,4 @@ def mean(runs, figure="accuracy"):
 
 def paired(runs, baseline, figure="accuracy"):
     """Format the mean difference from the baseline, seed by seed, with its 95% interval."""
-    gaps = [run[figure] - base[figure] for run, base in zip(runs, baseline, strict=True)]
-    return f"{np.mean(gaps):+.2f} ± {stats.t.ppf(0.975, len(gaps) - 1) * stats.sem(gaps):.2f}"
+    return str(paired_difference(*(np.array([run[figure] for run in arm]) for arm in (runs, baseline))))

@@ -16,15 +16,14 @@ from torch import nn
 import orthokit as ok
 from orthokit.data import PixelFormat, open_source, to_pixels
 from orthokit.init import _sup_walsh
+from orthokit.papers._sup_walsh_models import papers_model
 
 STEPS = 600
 
 
 def papers_mlp(seed):
     torch.manual_seed(seed)
-    hidden = [(4096, 640), (640, 320), (320, 50)]
-    blocks = (nn.Sequential(nn.Linear(*sizes), nn.ReLU(), nn.Dropout(0.5)) for sizes in hidden)
-    return nn.Sequential(nn.Flatten(), *blocks, nn.Linear(50, 10))
+    return papers_model("mlp", 10)
 
 
 def one_fit_a_step(sample, steps, _, perplexity):

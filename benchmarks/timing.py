@@ -1,15 +1,19 @@
 """Side-by-side timing, and the Markdown tables that the benchmarks print."""
 
+import os
 import statistics
+import subprocess
+import sys
 import time
 
 import torch
 
+from orthokit.hardware import describe
+
 
 def hardware(device="cpu"):
     """Describe what a figure was measured on."""
-    cpu = f"{torch.cpu.get_capabilities().get('cpu_name')}, {torch.get_num_threads()} threads"
-    return f"{torch.cuda.get_device_name(device) if str(device) != 'cpu' else cpu}, torch {torch.__version__}"
+    return describe(torch.device(device))
 
 
 def medians(jobs, rounds=5, warm_up=2, least=0.05):
@@ -31,6 +35,19 @@ def seconds(job, repeats=1):
         job()
     wait()
     return (time.perf_counter() - start) / repeats
+
+
+def process(*arguments, **settings):
+    """Run Python in a new process. Return its seconds, its peak megabytes and what it printed."""
+    start = time.perf_counter()
+    with subprocess.Popen(
+        [sys.executable, *map(str, arguments)], stdout=subprocess.PIPE, text=True, **settings
+    ) as child:
+        output = child.stdout.read()
+        _, status, usage = os.wait4(child.pid, 0)
+    if status:
+        raise SystemExit(f"{arguments} failed.")
+    return time.perf_counter() - start, usage.ru_maxrss / 1e3, output
 
 
 def header(*titles):

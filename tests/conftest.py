@@ -1,8 +1,13 @@
+import functools
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import settings
 from PIL import Image
+
+from orthokit import init
 
 settings.register_profile("quick", max_examples=60, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
@@ -35,3 +40,10 @@ def write_folder(digits):
         return root
 
     return write
+
+
+@pytest.fixture(scope="module")
+def brief_sup_walsh():
+    """A comparison trains its Sup-Walsh arm many times, and these tests are not about what that learns."""
+    with mock.patch.object(init, "sup_walsh_", functools.partial(init.sup_walsh_, steps=2, projection="pca")):
+        yield

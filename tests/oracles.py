@@ -10,18 +10,20 @@ from torch.nn import functional
 CONVOLVE = {1: functional.conv1d, 2: functional.conv2d, 3: functional.conv3d}
 
 
-def dense_matrix(layer, weight=None):
-    """Return the layer's matrix on a periodic input too large to wrap, and its number of output positions."""
+def dense_matrix(layer, weight=None, sizes=None):
+    """Return the layer's matrix on a periodic input, by default too large to wrap, and its positions."""
     weight = layer.weight if weight is None else weight
     if isinstance(layer, nn.Linear):
         return weight, 1
     extents = [(size - 1) * step + 1 for size, step in zip(layer.kernel_size, layer.dilation, strict=True)]
-    sizes = [
+    sizes = sizes or [
         math.ceil((2 * extent - 1) / step) * step for extent, step in zip(extents, layer.stride, strict=True)
     ]
     channels = weight.shape[1] * layer.groups
     basis = torch.eye(channels * math.prod(sizes), dtype=weight.dtype).view(-1, channels, *sizes)
-    wrapped = functional.pad(basis, [n for extent in reversed(extents) for n in (0, extent - 1)], "circular")
+    wrapped = basis
+    for axis, (size, extent) in enumerate(zip(sizes, extents, strict=True), 2):
+        wrapped = wrapped.index_select(axis, torch.arange(size + extent - 1) % size)
     images = CONVOLVE[len(sizes)](wrapped, weight, None, layer.stride, 0, layer.dilation, layer.groups)
     return images.flatten(1).T, images.shape[2:].numel()
 

@@ -7,7 +7,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from orthokit import analysis, codes, init
+    from orthokit import analysis, codes, init, report
+    from orthokit.analysis import operator_norm, singular_values
     from orthokit.codes import codebook
     from orthokit.errors import InputError
     from orthokit.heads import (
@@ -19,8 +20,12 @@ if TYPE_CHECKING:
         attach_osl_head,
         to_linear,
     )
+    from orthokit.operators import dense_matrix
+    from orthokit.papers.reproduction import reproduce
     from orthokit.penalties import OrthogonalityPenalty, orthogonality_error
-    from orthokit.training.classifier import Classifier, Prediction, evaluate, load, predict
+    from orthokit.training.classifier import Classifier, Prediction, evaluate, export, load, predict
+    from orthokit.training.comparison import Comparison, compare
+    from orthokit.training.inspection import inspect
     from orthokit.training.options import Options
     from orthokit.training.runs import Run, train
 
@@ -29,6 +34,7 @@ __all__ = [
     "CodeEnsemble",
     "CodeHead",
     "CodeLoss",
+    "Comparison",
     "InputError",
     "OSLHead",
     "Options",
@@ -40,18 +46,35 @@ __all__ = [
     "attach_osl_head",
     "codebook",
     "codes",
+    "compare",
+    "dense_matrix",
     "evaluate",
+    "export",
     "init",
+    "inspect",
     "load",
+    "operator_norm",
     "orthogonality_error",
     "predict",
+    "report",
+    "reproduce",
+    "singular_values",
     "to_linear",
     "train",
 ]
 
-_SUBPACKAGES = ("analysis", "codes", "init")
+_SUBPACKAGES = ("analysis", "codes", "init", "report")
 # Searched in order, from the lightest to import to the heaviest.
-_HOMES = ("errors", "training.options", "codes", "heads", "penalties", "training.classifier", "training.runs")
+_HOMES = (
+    *("errors", "training.options", "codes", "operators", "heads", "penalties", "analysis"),
+    *(
+        "training.classifier",
+        "training.inspection",
+        "training.runs",
+        "training.comparison",
+        "papers.reproduction",
+    ),
+)
 
 if not TYPE_CHECKING:  # Otherwise a checker would accept any name.
 

@@ -1,4 +1,4 @@
-"""Which float types to compute in."""
+"""The hardware at hand, and which float types to compute in."""
 
 import functools
 
@@ -8,6 +8,14 @@ import torch
 def at_least_float32(dtype: torch.dtype) -> torch.dtype:
     """Return the type in which to sum values of this type: float32, or float64 for float64."""
     return torch.promote_types(dtype, torch.float32)
+
+
+def describe(device: torch.device) -> str:
+    """Name what a figure was measured on."""
+    cpu = f"{torch.cpu.get_capabilities().get('cpu_name')}, {torch.get_num_threads()} threads"
+    return (
+        f"{torch.cuda.get_device_name(device) if device.type == 'cuda' else cpu}, torch {torch.__version__}"
+    )
 
 
 @functools.cache

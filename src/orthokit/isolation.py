@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from orthokit.errors import InputError
+
 BatchNorm = nn.modules.batchnorm._BatchNorm
 
 
@@ -24,13 +26,18 @@ def no_autocast(device: torch.device) -> AbstractContextManager[Any]:
 @contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
     """Seed torch's generators for the CPU and ``device``, and put their states back afterwards."""
-    gpus = [device] if device.type == "cuda" else []
-    with torch.random.fork_rng(gpus):
-        torch.default_generator.manual_seed(seed)
-        for gpu in gpus:
-            with torch.cuda.device(gpu):
-                torch.cuda.manual_seed(seed)
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        reseed(seed, device)
         yield
+
+
+def reseed(seed: int, device: torch.device) -> None:
+    """Seed the same generators again, inside :func:`seeded`."""
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.default_generators[
+            torch.cuda.current_device() if device.index is None else device.index
+        ].manual_seed(seed)
 
 
 @contextmanager
@@ -52,6 +59,35 @@ def in_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
     finally:
         for module, mode in modes:
             module.training = mode
+
+
+@contextmanager
+def observing(model: nn.Module) -> Iterator[None]:
+    """Let the model be watched: in evaluation mode, with no gradients, and with the random state kept."""
+    with observable(), seeded(0, device_of(model)), in_mode(model, training=False), torch.no_grad():
+        yield
+
+
+class _Reached(Exception):
+    """Ends a forward pass early, carrying a layer's input and output."""
+
+
+def run_until(layer: nn.Module | str, model: nn.Module, inputs: Tensor) -> tuple[Tensor, Tensor]:
+    """Run the model only as far as one of its modules, and return that module's input and output."""
+    modules = dict(model.named_modules())
+    if isinstance(layer, str) and layer not in modules:
+        raise InputError(f"The model has no module {layer!r}. The names begin {list(modules)[1:6]}.")
+    module = modules[layer] if isinstance(layer, str) else layer
+
+    def stop(_: nn.Module, arguments: tuple[Tensor, ...], output: Tensor) -> None:
+        raise _Reached(arguments[0], output)
+
+    with hooked([module], stop):
+        try:
+            model(inputs)
+        except _Reached as reached:
+            return reached.args
+    raise InputError(f"This {type(module).__name__} does not run when the model does.")
 
 
 @contextmanager

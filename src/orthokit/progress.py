@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def progress_bar(title: str, total: int, *, show: bool) -> Iterator[Callable[[], None]]:
-    """Draw a bar on standard error, and yield the function that advances it by one."""
+def progress_bar(title: str, total: int, *, show: bool) -> Iterator[Callable[..., None]]:
+    """Draw a bar on standard error, and yield the function that advances it, by one unless told."""
     from rich.console import Console
     from rich.progress import Progress
 
@@ -16,4 +16,4 @@ def progress_bar(title: str, total: int, *, show: bool) -> Iterator[Callable[[],
         console=console, disable=not visible, transient=True, refresh_per_second=4, redirect_stdout=False
     ) as bar:
         task = bar.add_task(title, total=total)
-        yield lambda: bar.advance(task)
+        yield lambda count=1: bar.advance(task, count)

@@ -127,4 +127,6 @@ def test_the_cut_is_stratified_disjoint_and_spares_small_classes(tmp_path):
     data = decode_splits(open_source(tmp_path / "data.npz"), PixelFormat(1, 1, 1))
     splits = (data.train, data.val, data.test)
     assert [split.labels.bincount().tolist() for split in splits] == [[72, 36, 1], [8, 4], [20, 10]]
-    assert torch.cat([split.pixels.flatten() for split in splits]).sort().values.tolist() == list(range(151))
+    assert torch.cat([split.pixels().flatten() for split in splits]).sort().values.tolist() == list(
+        range(151)
+    )

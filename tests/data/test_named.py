@@ -6,6 +6,7 @@ import struct
 import numpy as np
 import pytest
 import scipy.io
+from PIL import Image
 from torchvision import datasets
 
 from orthokit import InputError
@@ -73,3 +74,14 @@ def test_named_sets_are_read(root, name, write, kind, first_class):
 def test_a_failed_download_is_explained(root):
     with pytest.raises(InputError, match="Could not download mnist"):
         open_source("mnist")
+
+
+def test_omniglot_is_split_by_writer(root, monkeypatch):
+    monkeypatch.setattr(datasets.Omniglot, "_check_integrity", lambda self: True)
+    for half, alphabet in (("background", "Greek"), ("evaluation", "Tibetan")):
+        (folder := root / "omniglot-py" / f"images_{half}" / alphabet / "character01").mkdir(parents=True)
+        for writer in (1, 15, 16):
+            Image.new("1", (105, 105)).save(folder / f"0394_{writer:02}.png")
+    source = open_source("omniglot")
+    assert source.classes == ["Greek/character01", "Tibetan/character01"]
+    assert [source.parts[split].labels.tolist() for split in ("train", "test")] == [[0, 0, 1, 1], [0, 1]]

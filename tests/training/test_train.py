@@ -15,9 +15,9 @@ from sklearn.metrics import balanced_accuracy_score
 import orthokit as ok
 from orthokit.data import open_source
 from orthokit.training._loop import is_clearly_better
-from orthokit.training._metrics import accuracy_figures
+from orthokit.training._metrics import Answers
 
-QUICK = {"width": 0.25, "epochs": 2, "precision": "float32", "progress": False}
+QUICK = {"width": 0.25, "epochs": 2, "precision": "float32", "progress": False, "report": False}
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +58,7 @@ def test_files_bytes_and_the_sets_own_arrays_agree(run, tmp_path, write_folder, 
 
 def test_stored_options_repeat_the_run_and_the_random_state_is_kept(run, tmp_path):
     random_state = torch.get_rng_state()
-    again = ok.train("digits", out=tmp_path, progress=False, device="auto", **ok.load(run).options)
+    again = ok.train("digits", out=tmp_path, progress=False, report=False, **ok.load(run).options)
     assert torch.equal(torch.get_rng_state(), random_state)
     weights = [load_file(one.path / "model.safetensors") for one in (run, again)]
     torch.testing.assert_close(*weights, rtol=0, atol=1e-2 * torch.cuda.is_available())
@@ -83,19 +83,21 @@ def test_each_option_learns_and_reloads(tmp_path, options):
 
 
 def test_photos_keep_a_pretrained_bodys_statistics_and_reload_offline(tmp_path, digits, monkeypatch):
-    body = timm.create_model("resnet18")
+    body = timm.create_model("resnet50", features_only=True, out_indices=(-2, -1))
     create = timm.create_model
     monkeypatch.setattr(
-        timm, "create_model", lambda name, pretrained: copy.deepcopy(body) if pretrained else create(name)
+        timm,
+        "create_model",
+        lambda name, pretrained, **rest: copy.deepcopy(body) if pretrained else create(name, **rest),
     )
     images, labels = digits[0][digits[1] < 2][:30], digits[1][digits[1] < 2][:30]
     photos = torch.nn.functional.interpolate(images, 128).expand(-1, 3, -1, -1)
     np.savez(tmp_path / "photos.npz", x_train=photos, y_train=labels)
     run = ok.train(tmp_path / "photos.npz", out=tmp_path / "run", size=32, epochs=1, progress=False)
     classifier = ok.load(run)
-    assert (classifier.options["model"], classifier.options["pretrained"]) == ("resnet18.a1_in1k", True)
-    assert not classifier.model.bn1.running_mean.any()
-    torch.testing.assert_close(classifier.model.conv1.weight.cpu(), body.conv1.weight, atol=1e-3, rtol=0)
+    assert (classifier.options["model"], classifier.options["pretrained"]) == ("resnet50.a1_in1k", True)
+    assert not classifier.model.body.bn1.running_mean.any()
+    torch.testing.assert_close(classifier.model.body.conv1.weight.cpu(), body.conv1.weight, atol=1e-3, rtol=0)
 
 
 def test_a_torchvision_model_with_versioned_layers_reloads(tmp_path):
@@ -174,5 +176,5 @@ def test_an_earlier_epoch_must_win_beyond_noise():
 
 def test_calibration_error_by_hand():
     probabilities = torch.tensor([[0.9, 0.1]] * 4 + [[0.45, 0.55]] * 4)
-    figures = accuracy_figures(probabilities, torch.tensor([0, 0, 0, 1, 1, 1, 1, 1]))
+    figures = Answers.of(probabilities.log(), torch.tensor([0, 0, 0, 1, 1, 1, 1, 1])).figures()
     assert figures == pytest.approx({"accuracy": 7 / 8, "balanced_accuracy": 0.9, "calibration_error": 0.3})

@@ -1,5 +1,35 @@
-"""Measurements of a model and of its latents."""
+"""Measurements of a model: its layers' spectra, its latents, and how it stands up to use."""
 
+from orthokit.analysis._attack import Attack, simba
+from orthokit.analysis._dissection import Dissection, dissect
+from orthokit.analysis._frechet import frechet_distance
+from orthokit.analysis._layers import LayerSummary, filter_similarity, layer_inputs, summarise_layers
+from orthokit.analysis._norm import operator_norm
+from orthokit.analysis._redundancy import channel_correlations, mean_off_diagonal
+from orthokit.analysis._retrieval import Retrieval, retrieval
 from orthokit.analysis._separation import Separation, class_separation
+from orthokit.analysis._spectrum import singular_values
+from orthokit.analysis._survey import Survey, batches_of, survey
 
-__all__ = ["Separation", "class_separation"]
+__all__ = [
+    "Attack",
+    "Dissection",
+    "LayerSummary",
+    "Retrieval",
+    "Separation",
+    "Survey",
+    "batches_of",
+    "channel_correlations",
+    "class_separation",
+    "dissect",
+    "filter_similarity",
+    "frechet_distance",
+    "layer_inputs",
+    "mean_off_diagonal",
+    "operator_norm",
+    "retrieval",
+    "simba",
+    "singular_values",
+    "summarise_layers",
+    "survey",
+]

@@ -18,5 +18,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except BrokenPipeError:  # A reader such as head has had enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (CycloptsError, InputError, OSError) as error:
-        print(f"orthokit: {error}", file=sys.stderr)
-        sys.exit(2)
+        _stop(str(error), error, 2)
+    except KeyboardInterrupt as error:
+        _stop("Interrupted.", error, 130)
+
+
+def _stop(message: str, error: BaseException, status: int) -> None:
+    print(f"orthokit: {message}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
+    sys.exit(status)

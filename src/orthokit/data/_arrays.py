@@ -1,4 +1,4 @@
-"""Labelled images in an ``.npz`` file."""
+"""Labelled images in arrays: an ``.npz`` file, or an ``(x, y)`` pair."""
 
 import zlib
 from pathlib import Path
@@ -6,39 +6,73 @@ from typing import Any
 from zipfile import BadZipFile
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
-from orthokit.data._pixels import channels_last
+from orthokit.data._pixels import channels_last, value_range
 from orthokit.data._source import Part, Source
 from orthokit.errors import InputError
+from orthokit.limits import MOST_ARCHIVE_BYTES
+
+_SPLITS = ("train", "val", "test")
 
 
 def read_npz(path: Path) -> Source:
     """Read ``x_train`` and ``y_train``, and if present the same for ``val`` and ``test``, and ``classes``."""
     try:
         with np.lib.npyio.NpzFile(path.open("rb"), own_fid=True, allow_pickle=False) as archive:
-            arrays = dict(archive)
-    except (ValueError, EOFError, BadZipFile, zlib.error) as error:
+            assert archive.zip is not None
+            size = sum(member.file_size for member in archive.zip.infolist())
+            arrays = dict(archive) if size <= MOST_ARCHIVE_BYTES else None
+    except (ValueError, EOFError, BadZipFile, zlib.error, MemoryError) as error:
         raise InputError(
             f"Cannot read {path} ({error}). Save arrays of numbers or text with numpy.savez."
         ) from error
-    splits = [split for split in ("train", "val", "test") if {f"x_{split}", f"y_{split}"} & arrays.keys()]
+    if arrays is None:
+        raise InputError(
+            f"{path} unpacks to {size / 2**30:,.0f} GiB, and the limit is {MOST_ARCHIVE_BYTES >> 30}. "
+            "Save the images as files, or pass memory-mapped arrays to orthokit.train: those are streamed."
+        )
+    return read_arrays(arrays, path.stem, str(path))
+
+
+def read_arrays(arrays: dict[str, Any], name: str, origin: str) -> Source:
+    """Read arrays, tensors or lists, which are named as in an ``.npz`` file."""
+    splits = [split for split in _SPLITS if {f"x_{split}", f"y_{split}"} & arrays.keys()]
     for key in (f"{kind}_{split}" for split in splits or ["train"] for kind in "xy"):
         if key not in arrays:
-            raise InputError(f"{path} has no array {key}. It holds: {', '.join(arrays) or 'nothing'}.")
-    images = {split: channels_last(arrays[f"x_{split}"], f"x_{split} in {path}") for split in splits}
-    labels = {
-        split: _labels(arrays[f"y_{split}"], len(images[split]), f"y_{split} in {path}") for split in splits
-    }
+            raise InputError(f"{origin} has no array {key}. It holds: {', '.join(arrays) or 'nothing'}.")
+    images, labels = {}, {}
+    for split in splits:
+        x, y = f"x_{split} in {origin}", f"y_{split} in {origin}"
+        images[split] = channels_last(as_array(arrays[f"x_{split}"], x), x)
+        value_range(images[split], x)
+        labels[split] = _labels(as_array(arrays[f"y_{split}"], y), len(images[split]), y)
     values, indices = np.unique(np.concatenate(list(labels.values())), return_inverse=True)
     ends = np.cumsum([len(part) for part in labels.values()])
     parts = {
         split: Part(images[split], part) for split, part in zip(splits, np.split(indices, ends), strict=False)
     }
-    return Source(path.stem, _class_names(values, arrays.get("classes"), path), parts)
+    return Source(name, _class_names(values, arrays.get("classes"), origin), parts)
+
+
+def as_array(values: Any, origin: str) -> NDArray[Any]:
+    """Return a tensor, a list or a column of a data frame as an array."""
+    if isinstance(values, torch.Tensor):
+        return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
+    try:
+        array = np.asarray(values)
+    except ValueError as error:
+        raise InputError(f"{origin} holds items of different shapes. Pass them as a Dataset.") from error
+    return (
+        array.astype(str) if array.dtype == object and all(isinstance(v, str) for v in array.flat) else array
+    )
 
 
 def _labels(labels: NDArray[Any], count: int, origin: str) -> NDArray[Any]:
+    table = labels.ndim == 2 and labels.shape[1] > 1 and labels.dtype.kind in "biuf"
+    if table and ((labels == 1).sum(1) == 1).all() and np.count_nonzero(labels) == len(labels):  # One-hot.
+        labels = labels.argmax(1)
     if labels.shape not in ((count,), (count, 1)):
         raise InputError(
             f"{origin} has shape {labels.shape}, but its images need one label each: ({count},)."
@@ -50,13 +84,13 @@ def _labels(labels: NDArray[Any], count: int, origin: str) -> NDArray[Any]:
     return labels.ravel().astype(np.int64)
 
 
-def _class_names(values: NDArray[Any], names: NDArray[Any] | None, path: Path) -> list[str]:
+def _class_names(values: NDArray[Any], names: Any, origin: str) -> list[str]:
     if names is None or values.dtype.kind == "U":
         return [str(value) for value in values]
-    names = _labels(names, names.size, f"classes in {path}")
+    names = _labels(np.asarray(names), np.size(names), f"classes in {origin}")
     if values[0] < 0 or values[-1] >= len(names) or len(set(names)) < len(names):
         raise InputError(
-            f"{path} has labels from {values[0]} to {values[-1]} and {len(set(names))} different names in "
+            f"{origin} has labels from {values[0]} to {values[-1]} and {len(set(names))} different names in "
             "classes. Give each class its own name, and number the labels from 0."
         )
     return [str(name) for name in names[values]]

@@ -1,11 +1,16 @@
-"""Batches made on the device that holds the images, with one random draw for each image."""
+"""Batches made on the training device, with one random draw for each image."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import interpolate
+
+Item = TypeVar("Item")
 
 
 class Normaliser(nn.Module):
@@ -25,28 +30,63 @@ class Normaliser(nn.Module):
         return inputs if inputs.shape[2:] == self.size else interpolate(inputs, self.size, mode="bilinear")
 
 
-def shuffled_batches(count: int, batch_size: int, device: torch.device) -> tuple[Tensor, ...]:
-    """Deal all rows into batches of nearly equal size, so that batch norm never gets a single image."""
-    return torch.randperm(count, device=device).tensor_split(batch_count(count, batch_size))
+class Augmentation(NamedTuple):
+    """How training images vary: moved by up to ``shift`` pixels, mirrored, and with a square blanked."""
+
+    shift: int
+    flip: bool
+    cutout: int
+
+    def apply(self, pixels: Tensor, draws: Tensor, blank: Tensor) -> Tensor:
+        """Vary each image as its row of :func:`epoch_draws` says. Edges repeat."""
+        count, height, width, channels = pixels.shape
+        _, mirrored, down, right, top, left = draws.T[:, :, None]
+        lines, columns = (torch.arange(size, device=pixels.device) for size in (height, width))
+        if self.shift or self.flip:
+            span = 2 * self.shift + 1
+            from_lines = (lines + down % span - self.shift).clamp(0, height - 1)
+            from_columns = (columns + right % span - self.shift).clamp(0, width - 1)
+            if self.flip:
+                from_columns = torch.where(mirrored > 0, width - 1 - from_columns, from_columns)
+            starts = (torch.arange(count, device=pixels.device)[:, None] * height + from_lines) * width
+            places = (starts[:, :, None] + from_columns[:, None]).flatten()
+            pixels = pixels.reshape(-1, channels).index_select(0, places).view(pixels.shape)
+        if self.cutout:
+            lines = lines - top % height + self.cutout // 2
+            columns = columns - left % width + self.cutout // 2
+            across, along = ((place >= 0) & (place < self.cutout) for place in (lines, columns))
+            pixels = torch.where((across[:, :, None] & along[:, None])[..., None], blank, pixels)
+        return pixels
 
 
 def batch_count(count: int, batch_size: int) -> int:
-    """Return how many batches an epoch has."""
+    """Return how many batches an epoch has. None has a single image, which batch norm would refuse."""
     return min(math.ceil(count / batch_size), count // 2)
 
 
-def augment(pixels: Tensor, rows: Tensor, shift: int, flip: bool) -> Tensor:
-    """Return ``pixels[rows]``, each image moved by up to ``shift`` pixels and perhaps mirrored.
+def epoch_draws(count: int, batch_size: int, seed: int, epoch: int, device: torch.device) -> Tensor:
+    """Return ``(batches, size, 6)`` numbers: each image's position, whether to mirror it, and four at random.
 
-    Edges repeat. Choosing, moving and mirroring are all one gather.
+    They depend on nothing else, so a resumed run, or one shared among processes, sees the same images.
+    Batches have one size, for which a few images come twice. An image is mirrored in every other epoch,
+    which repeats less than a coin would (Jordan, "94% on CIFAR-10 in 3.29 Seconds on a Single GPU").
     """
-    if not (shift or flip):
-        return pixels[rows]
-    _, height, width, channels = pixels.shape
-    down, right = torch.randint(-shift, shift + 1, (2, len(rows), 1), device=rows.device)
-    lines = (torch.arange(height, device=rows.device) + down).clamp_(0, height - 1)
-    columns = (torch.arange(width, device=rows.device) + right).clamp_(0, width - 1)
-    if flip:
-        columns = torch.where(torch.rand(len(rows), 1, device=rows.device) < 0.5, columns.flip(1), columns)
-    places = ((rows[:, None] * height + lines) * width)[:, :, None] + columns[:, None]
-    return pixels.reshape(-1, channels).index_select(0, places.flatten()).view(-1, height, width, channels)
+
+    def generator(*key: int) -> torch.Generator:
+        return torch.Generator(device).manual_seed(int(np.random.SeedSequence(key).generate_state(1)[0]))
+
+    batches, random = batch_count(count, batch_size), generator(seed, 1, epoch)
+    order = torch.randperm(count, generator=random, device=device)
+    order = torch.cat([order, order[: -count % batches]])
+    mirrored = (torch.randint(2, (count,), generator=generator(seed), device=device)[order] + epoch) % 2
+    moves = torch.randint(2**24, (len(order), 4), generator=random, device=device)
+    return torch.column_stack([order, mirrored, moves]).view(batches, -1, 6)
+
+
+def read_ahead(items: Iterator[Item]) -> Iterator[Item]:
+    """Yield the items, while a thread makes the next one."""
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(next, items, None)
+        while (item := waiting.result()) is not None:
+            waiting = pool.submit(next, items, None)
+            yield item

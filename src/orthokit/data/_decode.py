@@ -1,42 +1,66 @@
 """Image files, read as a viewer would show them."""
 
-from collections.abc import Callable, Sequence
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
-import torch
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from orthokit.errors import InputError
+from orthokit.limits import MOST_PIXELS
 
-Result = TypeVar("Result")
+Failure = tuple[Path, str]
+"""A file that cannot be read, and the reason."""
+
+_THREADS = min(16, os.cpu_count() or 1)
+_limit_lock = threading.Lock()
 
 
-def for_each_image(paths: Sequence[Path], read: Callable[[int, Image.Image], Result]) -> list[Result]:
-    """Call ``read(index, opened_image)`` on several threads. If files fail, raise with every name."""
+def for_each_image(paths: Sequence[Path], read: Callable[[int, Image.Image], None]) -> dict[int, Failure]:
+    """Call ``read(index, opened_image)`` on several threads. Return each unreadable file with the reason."""
     failures: dict[int, str] = {}
+    waiting = iter(range(len(paths)))
 
-    def read_some(indices: range) -> list[Result]:
-        results = []
-        for index in indices:
+    def work(_: int) -> None:
+        for index in waiting:
             try:
                 # Given a path, Pillow maps an uncompressed TIFF into memory, and scrambles a rotated one.
                 with paths[index].open("rb") as file, Image.open(file) as image:
-                    results.append(read(index, image))
+                    if image.width * image.height > MOST_PIXELS:
+                        raise Image.DecompressionBombError
+                    read(index, image)
             except UnidentifiedImageError:
-                failures[index] = f"\n  {paths[index]}: not an image in a format that Pillow reads"
-            except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-                failures[index] = f"\n  {paths[index]}: {error}"
-        return results
+                failures[index] = "not an image in a format that Pillow reads"
+            except Image.DecompressionBombError:
+                failures[index] = f"larger than the limit of {MOST_PIXELS:,} pixels"
+            except (OSError, ValueError, SyntaxError, EOFError) as error:
+                failures[index] = getattr(error, "strerror", None) or str(error)
 
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        chunks = list(pool.map(read_some, (range(len(paths))[i : i + 16] for i in range(0, len(paths), 16))))
-    if failures:
-        listing = "".join(failures[index] for index in sorted(failures))
-        raise InputError(f"Cannot read {len(failures)} of the images. Repair or remove them:{listing}")
-    return [result for chunk in chunks for result in chunk]
+    with _our_pixel_limit(), ThreadPoolExecutor(_THREADS) as pool:
+        list(pool.map(work, range(_THREADS)))
+    return {index: (paths[index], failures[index]) for index in sorted(failures)}
+
+
+def unreadable_error(failures: Iterable[Failure], *, skippable: bool = True) -> InputError:
+    """Return the error that names every unreadable file."""
+    lines = [f"\n  {file}: {reason}" for file, reason in failures]
+    advice = "Repair or remove them" + ", or pass --skip-unreadable" * skippable
+    return InputError(f"Cannot read {len(lines):,} of the images. {advice}:{''.join(lines)}")
+
+
+@contextmanager
+def _our_pixel_limit() -> Iterator[None]:
+    """Pillow's own limit, which can only be set globally, refuses the photos of some phones."""
+    with _limit_lock:
+        theirs, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, MOST_PIXELS
+        try:
+            yield
+        finally:
+            Image.MAX_IMAGE_PIXELS = theirs
 
 
 def upright_shape(image: Image.Image) -> tuple[int, int, int]:
@@ -47,15 +71,17 @@ def upright_shape(image: Image.Image) -> tuple[int, int, int]:
     return height, width, 1 if Image.getmodebase(image.mode) == "L" else 3
 
 
-def as_seen(image: Image.Image, height: int, width: int, channels: int) -> Image.Image:
+def as_seen(image: Image.Image, height: int, width: int, channels: int) -> np.ndarray:
     """Return the image upright, in 8 bits, on white where it is transparent, and stretched to a size."""
     # A JPEG decodes several times faster at a fraction of its size.
     image.draft(None, (max(height, width),) * 2)
-    image = ImageOps.exif_transpose(image)
+    ImageOps.exif_transpose(image, in_place=True)
     if image.mode == "F":
         raise ValueError("floating-point pixels have no fixed white; put them in an .npz file")
     if image.mode.startswith("I"):  # Pillow would clip 16 bits to 8, not scale them.
         image = Image.fromarray((np.asarray(image).clip(0, 65535) / 257).round().astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("L" if channels == 1 else "RGB").resize((width, height), Image.Resampling.BILINEAR)
+    if image.mode != (mode := "L" if channels == 1 else "RGB"):
+        image = image.convert(mode)
+    return np.atleast_3d(np.asarray(image.resize((width, height), Image.Resampling.BILINEAR)))

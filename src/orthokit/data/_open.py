@@ -1,16 +1,36 @@
 """Telling what kind of data an argument names."""
 
+from os import PathLike
 from pathlib import Path
+from typing import Any
 
-from orthokit.data._arrays import read_npz
+from torch.utils.data import Dataset
+
+from orthokit.data._arrays import read_arrays, read_npz
+from orthokit.data._datasets import read_dataset
 from orthokit.data._folders import read_folder
 from orthokit.data._named import NAMES, read_named
 from orthokit.data._source import Source
+from orthokit.data._tables import TABLE_SUFFIXES, read_table
 from orthokit.errors import InputError
 
+Data = str | PathLike[str] | tuple[Any, Any] | Dataset[Any] | Source
 
-def open_source(data: str | Path) -> Source:
-    """Open a named set, a folder of class folders or an ``.npz`` file."""
+_FORMS = "a folder of class folders, a .csv table of paths and labels"
+
+
+def open_source(data: Data) -> Source:
+    """Open a named set, class folders, a table, an ``.npz`` file, an ``(x, y)`` pair or a ``Dataset``."""
+    if isinstance(data, Source):
+        return data
+    if isinstance(data, Dataset):
+        return read_dataset(data)
+    if isinstance(data, tuple | list) and len(data) == 2:
+        return read_arrays({"x_train": data[0], "y_train": data[1]}, "arrays", "the (x, y) pair")
+    if not isinstance(data, str | PathLike):
+        raise InputError(
+            f"Expected a name, a path, an (x, y) pair or a Dataset, not a {type(data).__name__}."
+        )
     path = Path(data).expanduser()
     if isinstance(data, str) and data in NAMES:
         if any(child.is_dir() for child in path.glob("*")):
@@ -23,9 +43,10 @@ def open_source(data: str | Path) -> Source:
         return read_folder(path)
     if not path.exists():
         raise InputError(
-            f"{data} does not exist. Give a folder of class folders, an .npz file, "
-            f"or one of: {', '.join(NAMES)}."
+            f"{data} does not exist. Give {_FORMS}, an .npz file, or one of: {', '.join(NAMES)}."
         )
+    if path.suffix.lower() in TABLE_SUFFIXES:
+        return read_table(path)
     if path.suffix.lower() != ".npz":
-        raise InputError(f"{data} is neither a folder of class folders nor an .npz file.")
+        raise InputError(f"{data} is neither {_FORMS}, nor an .npz file.")
     return read_npz(path)

@@ -1,13 +1,23 @@
 """Labelled images as they were found, before any decoding."""
 
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from orthokit.data._pixels import Images
+from orthokit.errors import InputError
+from orthokit.limits import MOST_CLASSES
+
+SPLITS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
 
 
 @dataclass(frozen=True)
@@ -31,3 +41,37 @@ class Source:
     """The value of white in its arrays, if their range would not tell."""
     skipped: Sequence[Path] = ()
     """Files that are not used, other than the litter of operating systems."""
+    place: Path | None = None
+    """The folder or table that lists its files."""
+
+    def __post_init__(self) -> None:
+        if len(self.classes) > MOST_CLASSES:
+            raise InputError(
+                f"{self.name} has {len(self.classes):,} classes, and the limit is {MOST_CLASSES:,}. "
+                "Check that the labels are classes, and not ids."
+            )
+
+
+def source_of_files(
+    place: Path, files: dict[str, list[tuple[str, Path]]], skipped: Sequence[Path] = ()
+) -> Source:
+    """Return a source from each split's ``(class, file)`` pairs. The order of the pairs has no effect."""
+    # macOS writes accents as separate characters, and a class must keep its name across systems.
+    files = {
+        split: sorted(((unicodedata.normalize("NFC", name), path) for name, path in pairs), key=_order)
+        for split, pairs in files.items()
+    }
+    classes = sorted({name for pairs in files.values() for name, _ in pairs})
+    index = {name: number for number, name in enumerate(classes)}
+    parts = {
+        split: Part([path for _, path in pairs], np.array([index[name] for name, _ in pairs]))
+        for split, pairs in files.items()
+    }
+    place = place.resolve()
+    return Source(place.name if place.is_dir() else place.stem, classes, parts, skipped=skipped, place=place)
+
+
+def _order(pair: tuple[str, Path]) -> tuple[str, tuple[str, ...], str]:
+    """As a walk meets them: a folder's own files come before those of its folders."""
+    name, path = pair
+    return name, path.parts[:-1], path.name

@@ -14,7 +14,7 @@ from orthokit.init._sample import Data, Sample, draw
 from orthokit.init._scaling import standardise
 from orthokit.init._transaction import Model, settable_layers, transaction
 from orthokit.init._whitening import whiten
-from orthokit.isolation import hooked
+from orthokit.isolation import hooked, run_until
 from orthokit.operators import CONVOLUTIONS, Layer
 
 # Input entries in the one batch that sets the body: 256 CIFAR images, or 16 large photos.
@@ -50,7 +50,7 @@ def from_data_(model: Model, data: Data, *, head: bool = True, samples: int = 20
         body: list[Any] = [call for call in dict.fromkeys(calls) if call in settable]
         for layer in body:
             if layer == calls[0] and _can_whiten(layer):
-                whiten(layer, _input_of(layer, model, inputs))
+                whiten(layer, run_until(layer, model, inputs)[0])
             elif isinstance(layer, CONVOLUTIONS) and max(layer.kernel_size) > 1 and layer.weight.any():
                 _pass_through(layer)
         normalised = {layer for layer, after in itertools.pairwise(calls[1:]) if _is_normalisation(after)}
@@ -104,22 +104,6 @@ def _is_normalisation(module: nn.Module) -> bool:
 
 def _can_whiten(layer: Layer) -> bool:
     return isinstance(layer, nn.Linear) or (isinstance(layer, CONVOLUTIONS) and layer.groups == 1)
-
-
-class _Reached(Exception):
-    """Ends a forward pass early, carrying a layer's input."""
-
-
-def _input_of(layer: nn.Module, model: nn.Module, inputs: Tensor) -> Tensor:
-    def stop(_: nn.Module, arguments: tuple[Tensor, ...]) -> None:
-        raise _Reached(arguments[0])
-
-    with layer.register_forward_pre_hook(stop):
-        try:
-            model(inputs)
-        except _Reached as reached:
-            return reached.args[0]
-    raise InputError("The model's first layer does not run on every batch.")
 
 
 def _pass_through(layer: nn.Conv1d | nn.Conv2d | nn.Conv3d) -> None:

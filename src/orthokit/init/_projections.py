@@ -10,7 +10,7 @@ from orthokit.errors import InputError
 from orthokit.init._sample import Sample
 from orthokit.init._tsne import principal_components, tsne
 
-Projection = Literal["tsne", "pca", "umap", "one-hot"]
+Projection = Literal["tsne", "pca", "umap", "one-hot", "noise"]
 
 # Pairs of points that are embedded together. This many stay in a CPU's cache.
 _PAIRS = 2**18
@@ -22,6 +22,9 @@ def project(sample: Sample, steps: int, projection: Projection, perplexity: floa
     classes = len(counts)
     if projection == "one-hot":
         yield from torch.eye(classes).expand(steps, -1, -1)
+        return
+    if projection == "noise":  # A control: it says nothing of the data.
+        yield from torch.randn(steps, classes, 2)
         return
     by_class = sample.labels.argsort(stable=True)
     picks = by_class[counts.cumsum(0) - counts + (torch.rand(steps, classes) * counts).long()]

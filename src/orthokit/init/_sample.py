@@ -1,7 +1,7 @@
 """A sample of the data in which every class is equally common, however the data is ordered."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,10 +21,26 @@ _LONGEST_READ = 2_000_000
 
 
 @dataclass(frozen=True)
+class OnDemand:
+    """Inputs too many to hold, for the first place of a pair. ``read(rows)`` makes those asked for."""
+
+    read: Callable[[Tensor], Tensor]
+    count: int
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, key: int | slice | Tensor) -> Tensor:
+        rows = key if isinstance(key, Tensor) else torch.tensor(range(self.count)[key])
+        inputs = self.read(rows.flatten())
+        return inputs.unflatten(0, rows.shape) if rows.ndim else inputs[0]
+
+
+@dataclass(frozen=True)
 class Sample:
     """Rows of ``source``, ordered so that every leading part is as balanced as the whole."""
 
-    source: Tensor
+    source: Tensor | OnDemand
     rows: Tensor
     labels: Tensor
     like: Tensor
@@ -53,7 +69,9 @@ def draw(data: Data, size: int, model: nn.Module, *, every_class: bool = False) 
     if isinstance(data, Dataset):
         data = DataLoader(data, 64)
     pair = isinstance(data, Tensor) or (
-        isinstance(data, tuple | list) and len(data) == 2 and isinstance(data[0], Tensor | np.ndarray)
+        isinstance(data, tuple | list)
+        and len(data) == 2
+        and isinstance(data[0], Tensor | np.ndarray | OnDemand)
     )
     loader, shuffled = ([data], True) if pair else _shuffled(data)
     batches = filter(lambda batch: len(batch[1]), (_as_tensors(batch, every_class) for batch in loader))
@@ -139,16 +157,16 @@ def _shuffled(loader: Iterable[Any]) -> tuple[Iterable[Any], bool]:
     return loader, False
 
 
-def _as_tensors(batch: Any, need_classes: bool) -> tuple[Tensor, Tensor]:
+def _as_tensors(batch: Any, need_classes: bool) -> tuple[Any, Tensor]:
     """Return a batch's inputs and labels. Unless classes are needed, other targets count as one class."""
     if isinstance(batch, Mapping):
         raise InputError("Expected batches of (inputs, labels), not dictionaries. Pass a generator of pairs.")
     inputs, *rest = [batch] if isinstance(batch, Tensor) else batch
-    inputs = torch.as_tensor(inputs).detach()
+    inputs = inputs if isinstance(inputs, OnDemand) else torch.as_tensor(inputs).detach()
     labels = torch.as_tensor(rest[0]).cpu() if rest else torch.empty(0)
     if labels.ndim == 2:  # A column of labels, or one probability for each class.
         labels = labels[:, 0] if labels.shape[1] == 1 else labels.argmax(1)
-    if labels.shape == inputs.shape[:1] and (labels == labels.long()).all():
+    if labels.shape == (len(inputs),) and (labels == labels.long()).all():
         return inputs, labels.long()
     if need_classes:
         raise InputError(

@@ -1,7 +1,7 @@
 """Networks by name: our own for small images, and those of timm and torchvision."""
 
 from orthokit.models._architecture import Architecture, build
-from orthokit.models._networks import NETWORKS
-from orthokit.models._zoo import ZooEntry, zoo_entry
+from orthokit.models._networks import NETWORKS, Shape
+from orthokit.models._zoo import ZooEntry, zoo_entry, zoo_model
 
-__all__ = ["NETWORKS", "Architecture", "ZooEntry", "build", "zoo_entry"]
+__all__ = ["NETWORKS", "Architecture", "Shape", "ZooEntry", "build", "zoo_entry", "zoo_model"]

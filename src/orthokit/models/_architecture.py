@@ -9,6 +9,7 @@ from torch import nn
 from orthokit.errors import InputError
 from orthokit.heads import CodeEnsemble, attach_code_head, attach_linear_head, attach_osl_head
 from orthokit.isolation import in_mode
+from orthokit.limits import LARGEST_SIDE, MOST_CLASSES
 from orthokit.models._networks import NETWORKS, Shape
 from orthokit.models._zoo import zoo_model
 
@@ -26,6 +27,15 @@ class Architecture:
     code: dict[str, Any]
     """Settings of the code head."""
     members: int
+    stages: int
+    """How many of a timm model's last stages are pooled and given to the head."""
+
+    def __post_init__(self) -> None:
+        if not (2 <= self.classes <= MOST_CLASSES and max(self.input_shape) <= LARGEST_SIDE):
+            raise InputError(
+                f"A model has 2 to {MOST_CLASSES:,} classes and an input of at most {LARGEST_SIDE:,} pixels "
+                f"a side, not {self.classes:,} and {max(self.input_shape):,}."
+            )
 
 
 def build(architecture: Architecture, *, pretrained: bool = False) -> nn.Module:
@@ -36,12 +46,12 @@ def build(architecture: Architecture, *, pretrained: bool = False) -> nn.Module:
     bodies = [
         ours(Shape(channels, min(size), classes, architecture.width))
         if ours
-        else zoo_model(architecture.name, pretrained=pretrained)
+        else zoo_model(architecture.name, architecture.stages, pretrained=pretrained)
         for _ in range(architecture.members)
     ]
     try:
         with torch.no_grad(), in_mode(bodies[0], training=False):
-            bodies[0](example)
+            bodies[0](example[:1])
     except (RuntimeError, AssertionError, ValueError) as error:
         raise InputError(
             f"{architecture.name} cannot take images of {size[1]}×{size[0]} pixels. Use a larger --size."

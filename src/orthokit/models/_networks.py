@@ -21,7 +21,7 @@ class Shape(NamedTuple):
 
 
 def compact(shape: Shape) -> nn.Sequential:
-    """The default: a stem and three stages of two convolutions, each pooled early to save time."""
+    """A stem and three stages of two convolutions, each pooled early to save time."""
     inputs, *stages = shape.scaled(32, 64, 128, 192)
     layers: list[nn.Module] = [nn.Conv2d(shape.channels, inputs, 3, padding=1), nn.ReLU(inplace=True)]
     for stage, outputs in enumerate(stages):
@@ -31,6 +31,28 @@ def compact(shape: Shape) -> nn.Sequential:
         layers += [_convolution(outputs, outputs), *_activation(outputs)]
         inputs = outputs
     return nn.Sequential(*layers, *_classifier(inputs, shape.classes))
+
+
+def swift(shape: Shape) -> nn.Sequential:
+    """The default: a thin stem for ``from_data_`` to whiten, and three stages that are each pooled early.
+
+    The design follows Jordan, "94% on CIFAR-10 in 3.29 Seconds on a Single GPU".
+    """
+    inputs = 8 * shape.channels
+    layers: list[nn.Module] = [nn.Conv2d(shape.channels, inputs, 2), nn.GELU()]
+    for stage, outputs in enumerate(shape.scaled(64, 256, 256)):
+        pool = [nn.MaxPool2d(2)] if shape.side >= 3 * 2 ** (3 - stage) else []
+        layers += [_convolution(inputs, outputs), *pool, nn.BatchNorm2d(outputs, momentum=0.4), nn.GELU()]
+        layers += [_convolution(outputs, outputs), nn.BatchNorm2d(outputs, momentum=0.4), nn.GELU()]
+        inputs = outputs
+    return nn.Sequential(*layers, _MeanAndMaximum(), nn.Linear(inputs, shape.classes))
+
+
+class _MeanAndMaximum(nn.Module):
+    """Pool over all positions. The mean does better on few images, and the maximum on many."""
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return (inputs.mean((2, 3)) + inputs.amax((2, 3))) / 2
 
 
 def ocl(shape: Shape) -> nn.Sequential:
@@ -75,6 +97,7 @@ def cifar_resnet18(shape: Shape) -> nn.Sequential:
 
 
 NETWORKS: dict[str, Callable[[Shape], nn.Sequential]] = {
+    "swift": swift,
     "compact": compact,
     "ocl": ocl,
     "cifar-resnet18": cifar_resnet18,

@@ -2,8 +2,10 @@
 
 import difflib
 from dataclasses import dataclass
+from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from orthokit.errors import InputError
 from orthokit.models._networks import NETWORKS
@@ -37,12 +39,32 @@ def zoo_entry(name: str) -> ZooEntry:
     )
 
 
-def zoo_model(name: str, *, pretrained: bool) -> nn.Module:
-    """Build a model with the classifier that it came with."""
+class _Stages(nn.Module):
+    """A classifier on the mean features of several stages. On few photos it beats one on the last alone."""
+
+    def __init__(self, body: Any) -> None:
+        super().__init__()
+        self.body, self.channel_axis = body, -1 if getattr(body, "output_fmt", None) == "NHWC" else 1
+        self.head = nn.Linear(sum(body.feature_info.channels()), 2)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        maps = (features.movedim(self.channel_axis, 1) for features in self.body(inputs))
+        return self.head(torch.cat([features.mean((2, 3)) for features in maps], 1))
+
+
+def zoo_model(name: str, stages: int = 1, *, pretrained: bool) -> nn.Module:
+    """Build a model with the classifier that it came with, or with one on several stages."""
     import timm
     from torchvision import models
 
+    if stages > 1 and not _in_timm(name):
+        raise InputError(f"--stages needs a timm model, and {name} is torchvision's.")
     try:
+        if stages > 1:
+            last = tuple(range(-stages, 0))
+            return _Stages(
+                timm.create_model(name, pretrained=pretrained, features_only=True, out_indices=last)
+            )
         if _in_timm(name):
             return timm.create_model(name, pretrained=pretrained)
         if pretrained:
@@ -50,6 +72,8 @@ def zoo_model(name: str, *, pretrained: bool) -> nn.Module:
         # GoogLeNet is built differently with weights and without, unless told.
         same = {"aux_logits": False, "transform_input": True, "init_weights": False}
         return models.get_model(name, **same if name == "googlenet" else {})
+    except (IndexError, AssertionError) as error:
+        raise InputError(f"{name} does not have {stages} stages to pool. Use a lower --stages.") from error
     except (OSError, RuntimeError) as error:
         if not pretrained:
             raise

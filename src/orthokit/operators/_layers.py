@@ -11,9 +11,9 @@ from torch.overrides import TorchFunctionMode
 
 from orthokit.errors import InputError
 from orthokit.isolation import device_of, in_mode, seeded
-from orthokit.operators._geometry import LAYERS, Layer
+from orthokit.operators._geometry import LAYERS, Geometry, Layer
 
-_PRODUCTS = {
+PRODUCTS = {
     "linear",
     "matmul",
     *(f"conv{transpose}{axes}d" for transpose in ("", "_transpose") for axes in (1, 2, 3)),
@@ -86,6 +86,16 @@ def weight_problem(layer: Layer) -> str | None:
     return None if _multiplies_by_weight(layer) else "its forward pass does not use its weight as it is"
 
 
+def checked_geometry(layer: Any) -> Geometry:
+    """Return the geometry of a layer that can be measured by its weight, and raise for any other."""
+    check_materialised(layer)
+    with in_mode(layer, training=False):  # Reading a spectral norm's weight would otherwise step it.
+        geometry = Geometry.of(layer)
+    if problem := weight_problem(layer):
+        raise InputError(f"Cannot measure this {type(layer).__name__}: {problem}.")
+    return geometry
+
+
 def _multiplies_by_weight(layer: Layer) -> bool:
     """Watch a layer with its own forward pass, which may only add padding or may standardise the weight."""
     if isinstance(layer, nn.Linear):
@@ -114,6 +124,6 @@ class _ProductWatcher(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        if getattr(func, "__name__", "") in _PRODUCTS:
+        if getattr(func, "__name__", "") in PRODUCTS:
             self.weights.append(args[1] if len(args) > 1 else kwargs["weight"])
         return func(*args, **(kwargs or {}))

@@ -61,6 +61,29 @@ def half_spectrum(taps: tuple[int, ...], start: int, stop: int) -> Tensor:
         size = math.prod(grid.tolist())
         # On a grid centred on zero and read in order, the second half mirrors the first.
         frequency = torch.stack(torch.unravel_index(torch.arange(start, stop) + size // 2, grid.tolist()), 1)
-        position = torch.stack(torch.unravel_index(torch.arange(math.prod(taps)), taps))
-        turns = ((frequency - grid // 2).double() / grid) @ position.double()
-        return torch.exp(-2j * math.pi * turns)
+        return dft_rows((frequency - grid // 2).double() / grid, taps)
+
+
+def dft_rows(frequencies: Tensor, taps: tuple[int, ...]) -> Tensor:
+    """Return the DFT matrix from ``taps`` to ``(count, axes)`` frequencies, given in turns for each tap."""
+    position = torch.stack(torch.unravel_index(torch.arange(math.prod(taps), device="cpu"), taps))
+    return torch.exp(-2j * math.pi * (frequencies @ position.double()))
+
+
+def distinct_frequencies(grid: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+    """Return one of each conjugate pair of a periodic grid's frequencies, and for how many each stands.
+
+    >>> [part.tolist() for part in distinct_frequencies((4,))]
+    [[[0.0], [0.25], [0.5]], [1, 2, 1]]
+    """
+    with torch.device("cpu"):
+        index = torch.arange(math.prod(grid))
+        mirror = (
+            index.view(grid)
+            .flip(list(range(len(grid))))
+            .roll([1] * len(grid), list(range(len(grid))))
+            .flatten()
+        )
+        kept = index[index <= mirror]
+        points = torch.stack(torch.unravel_index(kept, grid), 1)
+        return points.double() / torch.tensor(grid), 1 + (kept < mirror[kept]).long()

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from orthokit.errors import InputError
 from orthokit.hardware import at_least_float32
-from orthokit.operators import Geometry, check_materialised, weight_problem
+from orthokit.operators import Geometry, checked_geometry
 from orthokit.penalties._evaluate import Formula, evaluate
 from orthokit.penalties._graphs import evaluate_quickly
 
@@ -27,10 +27,7 @@ def orthogonality_error(layer: nn.Module) -> Tensor:
 
     Wang, Chen, Chakraborty and Yu, "Orthogonal Convolutional Neural Networks", CVPR 2020.
     """
-    check_materialised(layer)
-    geometry = Geometry.of(layer)
-    if problem := weight_problem(layer):  # type: ignore[arg-type]
-        raise InputError(f"Cannot measure this {type(layer).__name__}: {problem}.")
+    geometry = checked_geometry(layer)
     return total_error([layer.weight], [geometry], Formula())  # type: ignore[list-item]
 
 

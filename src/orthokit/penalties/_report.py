@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from orthokit.tables import Table
+
 
 @dataclass(frozen=True)
 class LayerReport:
@@ -21,5 +23,4 @@ class PenaltyReport(tuple[LayerReport, ...]):
         for layer in self:
             result = f"skipped ({layer.skipped})" if layer.skipped else f"{layer.error:.4g}"
             rows.append((layer.name or "(model)", "×".join(map(str, layer.shape)), result))
-        names, shapes = (max(len(row[column]) for row in rows) for column in (0, 1))
-        return "\n".join(f"{name:{names}}  {shape:{shapes}}  {result}" for name, shape, result in rows)
+        return str(Table(rows[0], rows[1:]))

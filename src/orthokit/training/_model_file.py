@@ -16,7 +16,7 @@ from orthokit.isolation import seeded
 from orthokit.models import Architecture, build
 from orthokit.training._plan import Blueprint
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def model_bytes(model: nn.Module, blueprint: Blueprint, options: dict[str, Any]) -> bytes:
@@ -26,7 +26,8 @@ def model_bytes(model: nn.Module, blueprint: Blueprint, options: dict[str, Any])
         "classes": blueprint.classes,
         "architecture": dataclasses.asdict(blueprint.architecture),
         "preprocessing": dataclasses.asdict(blueprint.pixels)
-        | {"mean": blueprint.mean, "std": blueprint.std},
+        | {"mean": blueprint.mean, "std": blueprint.std, "views": blueprint.views},
+        "temperature": blueprint.temperature,
         "options": options,
     }
     # Copies, because safetensors takes neither shared nor channels-last tensors.
@@ -34,10 +35,7 @@ def model_bytes(model: nn.Module, blueprint: Blueprint, options: dict[str, Any])
         name: tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
         for name, tensor in model.state_dict().items()
     }
-    # Options may be NumPy numbers.
-    return save(
-        tensors, {key: json.dumps(value, default=lambda n: n.item()) for key, value in metadata.items()}
-    )
+    return save(tensors, {key: json.dumps(value) for key, value in metadata.items()})
 
 
 def read_model(path: Path) -> tuple[nn.Module, Blueprint, dict[str, Any]]:
@@ -52,9 +50,17 @@ def read_model(path: Path) -> tuple[nn.Module, Blueprint, dict[str, Any]]:
                 f"{FORMAT_VERSION}. Upgrade orthokit."
             )
         preprocessing = metadata["preprocessing"]
-        mean, std = preprocessing.pop("mean"), preprocessing.pop("std")
-        architecture = Architecture(**metadata["architecture"])
-        blueprint = Blueprint(metadata["classes"], architecture, PixelFormat(**preprocessing), mean, std)
+        if metadata["format_version"] == 1:
+            preprocessing["views"] = metadata["architecture"]["stages"] = metadata["temperature"] = 1
+        mean, std, views = map(preprocessing.pop, ("mean", "std", "views"))
+        architecture, pixels = Architecture(**metadata["architecture"]), PixelFormat(**preprocessing)
+        blueprint = Blueprint(
+            metadata["classes"], architecture, pixels, mean, std, views, metadata["temperature"]
+        )
+        if len(blueprint.classes) != architecture.classes or not all(
+            t.isfinite().all() for t in tensors.values()
+        ):
+            raise RuntimeError("The class names do not fit the model, or a weight is not finite.")
         with seeded(0, torch.device("cpu")):
             model = build(architecture)
         # Refill the model's own dictionary: it carries layer versions, without which MNASNet will not load.
@@ -63,7 +69,14 @@ def read_model(path: Path) -> tuple[nn.Module, Blueprint, dict[str, Any]]:
         state.update(tensors)
         model.load_state_dict(state)
         return model.eval(), blueprint, metadata["options"]
-    except (SafetensorError, json.JSONDecodeError, KeyError, TypeError, RuntimeError) as error:
+    except (
+        SafetensorError,
+        json.JSONDecodeError,
+        KeyError,
+        TypeError,
+        AttributeError,
+        RuntimeError,
+    ) as error:
         raise InputError(
             f"{path} is damaged, or is not an orthokit model. Copy or train it again."
         ) from error

@@ -1,4 +1,4 @@
-"""Deriving what the options leave open: the model, its input, and the recipe."""
+"""Deriving what the options leave open: the model, its input, and the images to train on."""
 
 import dataclasses
 import math
@@ -6,21 +6,23 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from orthokit.codes import codebook
-from orthokit.data import Dataset, Normaliser, PixelFormat, Source, batch_count, decode_splits, natural_format
+from orthokit.data import Dataset, Normaliser, PixelFormat, Source, Split, decode_splits, natural_format
 from orthokit.errors import InputError
-from orthokit.hardware import has_fast_bfloat16
-from orthokit.heads import DEFAULT_BETA, default_sharpness, joint_length
+from orthokit.heads import default_sharpness, joint_length
+from orthokit.init import OnDemand
+from orthokit.isolation import device_of
 from orthokit.models import NETWORKS, Architecture, zoo_entry
-from orthokit.penalties import DEFAULT_STRENGTHS
-from orthokit.training.options import Options
+from orthokit.training._metrics import Loader, Scorer
+from orthokit.training._recipe import Recipe, make_recipe
+from orthokit.training._team import Team
+from orthokit.training.options import LOCAL, Options
 
-_PHOTO_MODEL = "resnet18.a1_in1k"
+_PHOTO_MODEL = "resnet50.a1_in1k"
 _PHOTO_SIDE = 128  # Colour images at least this large are taken for photos.
 _SMALL_SIDE = 64  # Our own networks get images no larger than this, unless asked.
-_RATES = {"muon": 0.01, "adam": 0.005, "sgd": 0.2}
-_FINE_TUNING_RATES = {"muon": 3e-4, "adam": 1e-4, "sgd": 3e-3}
 
 
 @dataclass(frozen=True)
@@ -32,27 +34,16 @@ class Blueprint:
     pixels: PixelFormat
     mean: list[float]
     std: list[float]
+    views: int
+    temperature: float = 1.0
 
     def normaliser(self) -> Normaliser:
         """Return the step from pixels to the model's input."""
         return Normaliser(self.mean, self.std, self.architecture.input_shape[1:])
 
-
-@dataclass(frozen=True)
-class Recipe:
-    """How the loop trains, with nothing left open."""
-
-    optimizer: str
-    epochs: int
-    batch_size: int
-    rate: float
-    weight_decay: float
-    shift: int
-    flip: bool
-    beta: float | None
-    strength: float | None
-    pretrained: bool
-    precision: str
+    def scorer(self, model: nn.Module) -> Scorer:
+        """Return the whole way from pixels to scores, on the model's device."""
+        return Scorer(model, self.normaliser().to(device_of(model)), self.views, self.temperature)
 
 
 @dataclass(frozen=True)
@@ -63,28 +54,75 @@ class Plan:
     data: Dataset
     blueprint: Blueprint
     recipe: Recipe
-    device: torch.device
+    team: Team
+    mirrors: bool
+    """Whether a mirror image is known to keep its class."""
+
+    def varied(self, **changes: Any) -> "Plan":
+        """Return the plan with other options of the head, the start or the recipe, on the same images."""
+        options, old = dataclasses.replace(self.options, **changes), self.blueprint
+        architecture = dataclasses.replace(old.architecture, **_head(options, len(old.classes)))
+        recipe = make_recipe(
+            options,
+            self.data,
+            old.pixels,
+            self.team.device,
+            pretrained=self.recipe.pretrained,
+            mirrors=self.mirrors,
+        )
+        return dataclasses.replace(
+            self,
+            options=options,
+            blueprint=dataclasses.replace(old, architecture=architecture),
+            recipe=recipe,
+        )
+
+    def with_data(self, **splits: Any) -> "Plan":
+        """Return the plan with other images in some splits, and the same recipe."""
+        return dataclasses.replace(self, data=dataclasses.replace(self.data, **splits))
+
+    def near(self) -> "Plan":
+        """Return the plan with its training and validation images on its device, if they fit."""
+        return self.with_data(
+            train=self.data.train.near(self.team.device), val=self.data.val.near(self.team.device)
+        )
+
+    def loader(self, split: Split) -> Loader:
+        """Return a split as batches of the model's inputs."""
+        return Loader(split, Scorer(nn.Identity(), self.blueprint.normaliser().to(self.team.device)))
+
+    def training_pair(self) -> tuple[OnDemand, Tensor]:
+        """Return the training inputs and labels for an initialiser, which reads only what it samples."""
+        device, train, normaliser = self.team.device, self.data.train, self.blueprint.normaliser()
+        normaliser.to(device)
+        return OnDemand(lambda rows: normaliser(train.pixels(rows).to(device)), len(train)), train.labels
+
+    @property
+    def shows_progress(self) -> bool:
+        """Whether this process draws progress bars."""
+        return self.options.progress and self.team.leads
+
+    def settings(self) -> dict[str, Any]:
+        """Return the options that would repeat this run, on any machine."""
+        architecture = self.blueprint.architecture
+        chosen = vars(self.options) | vars(self.recipe)
+        chosen |= {"model": architecture.name, "width": architecture.width, "stages": architecture.stages}
+        return {name: value for name, value in chosen.items() if name not in LOCAL}
 
 
-def choose_device(name: str) -> torch.device:
-    """Return the device of this name, or for ``auto`` the fastest."""
-    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    usable = [*(["cuda"] if gpus else []), *gpus, "cpu"]
-    if name != "auto" and name not in usable:
-        raise InputError(f"--device {name} is not available here. Use auto, {', '.join(usable)}.")
-    return torch.device(usable[0] if name == "auto" else name)
-
-
-def make_plan(source: Source, options: Options) -> Plan:
+def make_plan(source: Source, options: Options, team: Team) -> Plan:
     """Decode the data, and settle every open option."""
-    device = choose_device(options.device)
     if "train" not in source.parts:
         raise InputError(f"{source.name} has no training split, only {' and '.join(source.parts)}.")
+    if options.validation is not None and "val" in source.parts:
+        raise InputError(f"{source.name} has its own validation split. Leave --validation unset.")
     natural = natural_format(source.parts["train"].images)
-    name = options.model
+    name, stages = options.model, options.stages or 1
     if name == "auto":
         photos = natural.channels == 3 and min(natural.height, natural.width) >= _PHOTO_SIDE
-        name = _PHOTO_MODEL if photos and options.pretrained else "compact"
+        name, stages = (
+            (_PHOTO_MODEL, options.stages or 2) if photos and options.pretrained else ("swift", stages)
+        )
     entry = None if name in NETWORKS else zoo_entry(name)
     pretrained = entry is not None and entry.has_weights and options.pretrained
     _check_fit(options, name, pretrained)
@@ -98,21 +136,28 @@ def make_plan(source: Source, options: Options) -> Plan:
     channels = 3 if entry else natural.channels
     white = source.white or natural.white
     pixels = PixelFormat(min(height, natural.height), min(width, natural.width), channels, white)
-    data = decode_splits(source, pixels)
+    data = decode_splits(
+        source,
+        pixels,
+        validation=options.validation,
+        skip_unreadable=options.skip_unreadable,
+        progress=options.progress and team.leads,
+    )
+    data = dataclasses.replace(data, train=data.train.share(options.share))
 
-    mean, std = (list(entry.mean), list(entry.std)) if entry and pretrained and white else _statistics(data)
-    classes = len(data.classes)
+    mean, std = (entry.mean, entry.std) if entry and pretrained and white else _statistics(data.train)
     architecture = Architecture(
         name,
-        options.width,
+        options.width or (0.5 if name == "swift" and team.device.type == "cpu" else 1.0),
         (channels, height, width),
-        classes,
-        "code" if options.head == "ocl" else options.head,
-        _code_settings(options, classes),
-        options.members,
+        len(data.classes),
+        stages=stages,
+        **_head(options, len(data.classes)),
     )
-    recipe = _recipe(options, data, pixels, device, pretrained=pretrained, mirrors=source.mirrors)
-    return Plan(options, data, Blueprint(data.classes, architecture, pixels, mean, std), recipe, device)
+    recipe = make_recipe(options, data, pixels, team.device, pretrained=pretrained, mirrors=source.mirrors)
+    views = 1 if not options.tta else 6 if recipe.flip else 3
+    blueprint = Blueprint(data.classes, architecture, pixels, list(mean), list(std), views)
+    return Plan(options, data, blueprint, recipe, team, source.mirrors)
 
 
 def _check_fit(options: Options, name: str, pretrained: bool) -> None:
@@ -120,15 +165,21 @@ def _check_fit(options: Options, name: str, pretrained: bool) -> None:
         raise InputError(f"--init {options.init} would undo {name}'s pretraining. Add --no-pretrained.")
     if options.head == "ocl" and name != "ocl":
         raise InputError("--head ocl needs --model ocl, whose features are as long as its codes.")
-    if options.width != 1 and name not in NETWORKS:
+    if options.width not in (None, 1) and name not in NETWORKS:
         raise InputError(f"--width applies to {', '.join(NETWORKS)}, and not to {name}.")
+    if options.stages not in (None, 1) and name in NETWORKS:
+        raise InputError(f"--stages applies to timm models, and not to {name}.")
 
 
-def _statistics(data: Dataset) -> tuple[list[float], list[float]]:
-    pixels = data.train.pixels
-    some = pixels[:: math.ceil(pixels.numel() / 2**22)].double() / 255
-    std, mean = torch.std_mean(some, (0, 1, 2))
+def _statistics(train: Split) -> tuple[list[float], list[float]]:
+    step = math.ceil(len(train) * train.store[0].numel() / 2**22)
+    std, mean = torch.std_mean(train.pixels(slice(None, None, step)).double() / 255, (0, 1, 2))
     return mean.tolist(), torch.where(std > 0, std, 1).tolist()
+
+
+def _head(options: Options, classes: int) -> dict[str, Any]:
+    head = "code" if options.head == "ocl" else options.head
+    return {"head": head, "code": _code_settings(options, classes), "members": options.members}
 
 
 def _code_settings(options: Options, classes: int) -> dict[str, Any]:
@@ -140,52 +191,3 @@ def _code_settings(options: Options, classes: int) -> dict[str, Any]:
     length = options.code_length or joint_length(classes, options.codes, options.members)
     sharpness = options.sharpness or default_sharpness(classes)
     return {"length": length, "family": options.codes, "sharpness": sharpness, "project": True}
-
-
-def _recipe(
-    options: Options,
-    data: Dataset,
-    pixels: PixelFormat,
-    device: torch.device,
-    *,
-    pretrained: bool,
-    mirrors: bool,
-) -> Recipe:
-    count, side = len(data.train), min(pixels.height, pixels.width)
-    optimizer = options.optimizer if options.optimizer != "auto" else "adam" if pretrained else "muon"
-    batch_size = options.batch_size or (32 if pretrained or count < 500 else 64 if count < 5000 else 128)
-    epochs = _given(options.epochs, 3 if pretrained else min(60, max(5, round(500 / math.sqrt(count)))))
-    rate = options.rate or (_FINE_TUNING_RATES if pretrained else _RATES)[optimizer]
-    steps = max(1, epochs * batch_count(count, batch_size))
-    # What matters is how far decay alone would shrink a weight over the whole run.
-    shrinkage, strongest = (1, 5e-3) if optimizer == "sgd" else (4, 0.5)
-    decay = 0.0 if pretrained else min(shrinkage / (rate * steps), strongest)
-    fast = "bfloat16" if has_fast_bfloat16(device) else "float32"
-    return Recipe(
-        optimizer=optimizer,
-        epochs=epochs,
-        batch_size=batch_size,
-        rate=rate,
-        weight_decay=_given(options.weight_decay, decay),
-        shift=_given(options.shift, round(side / 16)),
-        flip=_given(options.flip, mirrors),
-        beta=_given(options.beta, {"code": DEFAULT_BETA, "ocl": 0.9}.get(options.head)),
-        strength=_given(options.strength, DEFAULT_STRENGTHS.get(options.penalty)),
-        pretrained=pretrained,
-        precision=fast if options.precision == "auto" else options.precision,
-    )
-
-
-def _given(value: Any, otherwise: Any) -> Any:
-    return otherwise if value is None else value
-
-
-def settings(plan: Plan) -> dict[str, Any]:
-    """Return the options that would repeat this run, without any that name a place on this machine."""
-    chosen = dataclasses.asdict(plan.options) | dataclasses.asdict(plan.recipe)
-    chosen["model"] = plan.blueprint.architecture.name
-    return {
-        name: value
-        for name, value in chosen.items()
-        if name not in ("out", "overwrite", "device", "progress")
-    }

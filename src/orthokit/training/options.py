@@ -1,20 +1,40 @@
-"""The settings of a training run. They are the command's flags and ``train``'s keywords."""
+"""The settings of a training run: the command's flags, a config file's keys and ``train``'s keywords."""
 
 import dataclasses
 import difflib
 import math
 import numbers
+import tomllib
+from collections.abc import Callable
 from dataclasses import dataclass
+from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 from orthokit.errors import InputError
+from orthokit.limits import LARGEST_SIDE, MOST_CONFIG_BYTES
 
-_AT_LEAST = {"epochs": 0, "batch_size": 2, "size": 4, "shift": 0, "members": 1, "code_length": 1, "seed": 0}
-_POSITIVE = ("width", "rate", "sharpness")
-_SHARES = ("beta", "label_smoothing")
-_NOT_NEGATIVE = ("strength", "weight_decay")
+LOCAL = ("out", "overwrite", "resume", "save_every", "report", "device", "compile", "progress")
+"""The options that say where and how a run is carried out, and not what it learns."""
+
+_WHOLE = {
+    **dict.fromkeys(("epochs", "shift", "cutout", "seed"), range(2**63)),
+    **dict.fromkeys(("members", "code_length", "stages"), range(1, 2**63)),
+    "batch_size": range(2, 2**63),
+    "size": range(4, LARGEST_SIDE + 1),
+}
+_REAL: dict[str, tuple[str, Callable[[float], bool]]] = {
+    **dict.fromkeys(("rate", "sharpness"), ("a positive number", lambda x: x > 0)),
+    **dict.fromkeys(("beta", "label_smoothing"), ("from 0 to 1", lambda x: 0 <= x <= 1)),
+    **dict.fromkeys(("momentum", "validation"), ("from 0 to below 1", lambda x: 0 <= x < 1)),
+    **dict.fromkeys(
+        ("strength", "weight_decay", "save_every"), ("zero or a positive number", lambda x: x >= 0)
+    ),
+    "share": ("above 0 and at most 1", lambda x: 0 < x <= 1),
+    "width": ("above 0 and at most 16", lambda x: 0 < x <= 16),
+}
 _CODE_SETTINGS = ("codes", "code_length", "sharpness", "beta", "members")
+_PENALTY_SETTINGS = ("strength", "squared", "layers")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,14 +45,29 @@ class Options:
     """The run folder. By default, a new one under runs/."""
     overwrite: bool = False
     """Replace the run in --out, once the new one has finished."""
+    resume: bool = False
+    """Continue the run in --out from its last saved state, with the options that it started with."""
+    save_every: float = 15.0
+    """Seconds between saves of that state."""
+    report: bool = True
+    """Write report.html."""
+
+    validation: float | None = None
+    """The share of the training images to hold out for validation, if the data has no such split."""
+    share: float = 1.0
+    """Train on only this share of each class's training images."""
+    skip_unreadable: bool = False
+    """Leave out images that cannot be read, instead of stopping."""
 
     model: str = "auto"
-    """compact, ocl, cifar-resnet18, or a timm or torchvision name. auto is a pretrained ResNet-18 for
-    photos, and otherwise compact."""
+    """swift, compact, ocl, cifar-resnet18, or a timm or torchvision name. auto is a pretrained ResNet-50 for
+    photos, and otherwise swift."""
     pretrained: bool = True
     """Start a timm or torchvision model from its published weights."""
-    width: float = 1.0
-    """Multiplies the channels of compact, ocl and cifar-resnet18."""
+    stages: int | None = None
+    """Give the head the features of this many of a timm model's last stages: 2 for auto, and otherwise 1."""
+    width: float | None = None
+    """Multiplies the channels of swift, compact, ocl and cifar-resnet18."""
     size: int | None = None
     """The side of the model's square input, in pixels."""
 
@@ -55,6 +90,8 @@ class Options:
     """The penalty's weight in the loss."""
     squared: bool = True
     """Penalise each layer's squared distance from orthogonal, and not the distance itself."""
+    layers: str = "auto"
+    """The layers to penalise: auto, all, or name patterns with commas between them."""
 
     init: Literal["default", "data", "sup-walsh", "orthogonal", "lsuv"] = "data"
     """The starting weights. On a pretrained model, data fits the head alone."""
@@ -64,19 +101,30 @@ class Options:
     epochs: int | None = None
     """Passes over the training images."""
     batch_size: int | None = None
-    """Images in a step."""
+    """Images in a step, over all processes."""
     rate: float | None = None
     """The peak learning rate."""
+    schedule: Literal["linear", "constant", "steps"] = "linear"
+    """linear rises briefly and falls to zero. steps divides the rate by 5 after 30, 60 and 80% of the run."""
+    momentum: float | None = None
+    """The optimiser's momentum."""
     weight_decay: float | None = None
     """The decay of weight matrices and kernels."""
-    label_smoothing: float = 0.0
+    keep: Literal["auto", "best", "last"] = "auto"
+    """Which epoch to keep. auto is the last, unless validation shows an earlier one to be clearly better."""
+    label_smoothing: float | None = None
     """The share of each label that is spread over all classes."""
     balance: bool = False
     """Adjust the loss so that rare classes count as much as common ones."""
+
     shift: int | None = None
     """Move each training image by up to this many pixels."""
     flip: bool | None = None
-    """Mirror training images at random. On for fashion-mnist and CIFAR, and off for your own data."""
+    """Mirror training images. On for fashion-mnist and CIFAR, and off for your own data."""
+    cutout: int | None = None
+    """Blank a square of this side in each training image."""
+    tta: bool = False
+    """Test and predict with the mean over three shifts of each image, and with --flip their mirror images."""
 
     seed: int = 0
     """Decides the starting weights, the order of images and their augmentation."""
@@ -84,49 +132,87 @@ class Options:
     """cpu, cuda or cuda:N. auto takes a GPU if there is one."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     """auto is bfloat16 where the hardware is fast at it."""
+    compile: bool = False
+    """Compile the model first. That takes up to a minute, so it pays in long runs."""
     progress: bool = True
-    """Show progress on standard error."""
+    """Show a summary and progress on standard error."""
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
+            if type(value).__module__ == "numpy":  # Options are saved as plain values.
+                object.__setattr__(self, field.name, value := value.item())
             if (value is not None or field.default is not None) and (need := _unmet(field, value)):
-                raise InputError(f"{_flag(field.name)} must be {need}, not {value!r}.")
+                raise InputError(f"{flag(field.name)} must be {need}, not {value!r}.")
+        if self.resume and (self.out is None or self.overwrite):
+            raise InputError("--resume needs --out, the folder of the run to continue, and no --overwrite.")
         # A setting that would have no effect is a slip, and a run that ignored it would mislead.
-        idle = [name for name in _CODE_SETTINGS if getattr(self, name) != getattr(Options, name)]
-        if self.head != "code" and (idle := [name for name in idle if (self.head, name) != ("ocl", "beta")]):
-            raise InputError(f"{_flag(idle[0])} needs --head code.")
-        if self.penalty == "none" and (self.strength is not None or not self.squared):
-            raise InputError("--strength and --no-squared need a penalty, such as --penalty conv.")
+        for name in self.changed():
+            if name in _CODE_SETTINGS and self.head != "code" and (self.head, name) != ("ocl", "beta"):
+                raise InputError(f"{flag(name)} needs --head code.")
+            if name in _PENALTY_SETTINGS and self.penalty == "none":
+                raise InputError(f"{flag(name)} needs a penalty, such as --penalty conv.")
+
+    def changed(self) -> dict[str, Any]:
+        """Return the options that differ from their defaults."""
+        return {name: value for name, value in vars(self).items() if value != getattr(Options, name)}
 
     @classmethod
     def from_keywords(cls, keywords: dict[str, Any]) -> "Options":
-        """Build options, with a helpful message for an unknown name."""
-        known = [field.name for field in dataclasses.fields(cls)]
-        for name in keywords.keys() - known:
-            close = difflib.get_close_matches(name, known) or known
-            raise InputError(f"There is no option {name!r}. Try {', '.join(close)}.")
-        return cls(**keywords)
+        """Build options. ``config`` names a TOML file of further ones, over which the keywords win."""
+        keywords = dict(keywords)
+        config = keywords.pop("config", None)
+        _check_names(keywords, "")
+        return cls(**(read_config(config) if config else {}) | keywords)
+
+
+def read_config(path: str | PathLike[str]) -> dict[str, Any]:
+    """Return the options in a TOML file. Names may have ``-`` for ``_``, and may stand under ``[train]``."""
+    path = Path(path).expanduser()
+    if not path.is_file() or path.stat().st_size > MOST_CONFIG_BYTES:
+        raise InputError(f"--config {path} must be a TOML file of at most {MOST_CONFIG_BYTES >> 20} MiB.")
+    try:
+        table = tomllib.loads(path.read_text("utf-8-sig"))
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}.") from error
+    pairs = [*(table.pop("train").items() if isinstance(table.get("train"), dict) else ()), *table.items()]
+    options = {name.replace("-", "_"): value for name, value in pairs}
+    if len(options) < len(pairs):
+        raise InputError(f"{path} sets an option twice. Keep one of them.")
+    _check_names(options, f" in {path}")
+    for field in dataclasses.fields(Options):
+        if field.name in options and (need := _unmet(field, options[field.name])):
+            raise InputError(f"{field.name} in {path} must be {need}, not {options[field.name]!r}.")
+    return options
+
+
+def flag(name: str) -> str:
+    """Return an option's name on the command line."""
+    return "--" + name.replace("_", "-")
+
+
+def _check_names(options: dict[str, Any], where: str) -> None:
+    known = [field.name for field in dataclasses.fields(Options)]
+    for name in options.keys() - known:
+        close = difflib.get_close_matches(name.lower(), known) or known
+        raise InputError(f"There is no option {name!r}{where}. Try {', '.join(close)}.")
 
 
 def _unmet(field: dataclasses.Field[Any], value: Any) -> str | None:
     """Return what the value should be, if it is not."""
-    name = field.name
-    finite = isinstance(value, numbers.Real) and math.isfinite(value)
-    if get_origin(field.type) is Literal and value not in get_args(field.type):
-        return f"one of {', '.join(get_args(field.type))}"
-    if name in _AT_LEAST and not (
-        isinstance(value, numbers.Integral) and _AT_LEAST[name] <= int(value) < 2**63
-    ):
-        return f"a whole number of at least {_AT_LEAST[name]}"
-    if name in _POSITIVE and not (finite and value > 0):
-        return "a positive number"
-    if name in _SHARES and not (finite and 0 <= value <= 1):
-        return "from 0 to 1"
-    if name in _NOT_NEGATIVE and not (finite and value >= 0):
-        return "zero or a positive number"
-    return None
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+    number = isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
+    if get_origin(field.type) is Literal:
+        need, met = f"one of {', '.join(get_args(field.type))}", value in get_args(field.type)
+    elif span := _WHOLE.get(field.name):
+        need = f"a whole number of at least {span.start}" + f" and at most {span[-1]}" * (span.stop < 2**63)
+        met = number and isinstance(value, int) and value in span
+    elif field.name in _REAL:
+        need, test = _REAL[field.name]
+        met = number and test(value)
+    elif bool in (field.type, *get_args(field.type)):
+        need, met = "true or false", value in (True, False)
+    else:
+        need, met = "text", isinstance(value, str | PathLike)
+    return None if met else need

@@ -1,15 +1,35 @@
 """From data to a saved run."""
 
+import dataclasses
+import json
+import shlex
 import sys
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from orthokit.data import open_source
+from orthokit.data import Data, Source, open_source
+from orthokit.errors import InputError
 from orthokit.training._experiment import run_experiment
-from orthokit.training._plan import Plan, make_plan
-from orthokit.training._run_folder import claim, write_run
-from orthokit.training.options import Options
+from orthokit.training._model_file import read_model
+from orthokit.training._plan import make_plan
+from orthokit.training._resume import Journal, read_state
+from orthokit.training._run_folder import (
+    METRICS,
+    MODEL,
+    REPORT,
+    STATE,
+    claim,
+    learnt_from,
+    refuse_if_used,
+    seen_images,
+    write_run,
+)
+from orthokit.training._run_report import Preface, write_report
+from orthokit.training._summary import summary, warnings
+from orthokit.training._team import Team, joined
+from orthokit.training.options import LOCAL, Options, flag
 
 
 @dataclass(frozen=True)
@@ -23,36 +43,93 @@ class Run:
         return str(self.path)
 
 
-def train(data: str | Path, **options: Any) -> Run:
+def train(data: Data, **options: Any) -> Run:
     """Train a classifier, test it, and save it in a run folder.
 
     Args:
-        data: ``digits`` or another named set, a folder of class folders, or an ``.npz`` file.
-        options: The fields of :class:`Options`, which are also the command's flags.
+        data: ``digits`` or another named set, a folder of class folders, a table of paths and labels, an
+            ``.npz`` file, an ``(images, labels)`` pair, or a ``Dataset`` of such pairs.
+        options: The fields of :class:`Options`, which are also the command's flags. ``config`` names a
+            TOML file that holds more of them.
     """
     chosen = Options.from_keywords(options)
-    source = open_source(data)
-    with claim(chosen.out, source.name, overwrite=chosen.overwrite) as folder:
-        plan = make_plan(source, chosen)
-        if source.skipped:
-            names = ", ".join(map(str, source.skipped[:5])) + ", ..." * (len(source.skipped) > 5)
-            print(
-                f"Files skipped, as they are not images in a class folder: {len(source.skipped)} ({names})",
-                file=sys.stderr,
+    return train_source(open_source(data), chosen)
+
+
+def train_source(source: Source, chosen: Options, preface: Preface | None = None) -> Run:
+    """As :func:`train`, on opened data."""
+    with joined(chosen.device) as team, ExitStack() as stack:
+        folder, state = Path(), None
+        if team.leads:
+            folder = stack.enter_context(claim(chosen.out, source.name))
+            state = _earlier_state(folder, chosen)
+        folder, state = team.agree((folder, state))
+        run = _train_in(
+            folder, state, source, _continued(chosen, state["options"]) if state else chosen, team, preface
+        )
+    team.gather(None)  # The others may want to load what the leader wrote.
+    return run
+
+
+def _train_in(
+    folder: Path,
+    state: dict[str, Any] | None,
+    source: Source,
+    options: Options,
+    team: Team,
+    preface: Preface | None,
+) -> Run:
+    plan = make_plan(source, options, team)
+    digest = plan.data.digest()
+    if len(set(team.gather(digest))) > 1:
+        raise InputError("The processes see different data. Give every machine the same copy.")
+    if state and not (
+        state["seen"].equal(learnt_from(plan.data)) if "seen" in state else state["data"] == digest
+    ):
+        raise InputError(
+            f"The run in {folder} had other data. Give it the same, or start anew with another --out."
+        )
+    if state and "metrics" in state:
+        return Run(folder, state["metrics"])
+    for line in (summary(plan) if options.progress else []) + warnings(source, plan) if team.leads else ():
+        print(line, file=sys.stderr)
+    state = state or {"options": plan.settings(), "data": digest}
+    journal = Journal(state, folder / STATE if team.leads else None, options.save_every)
+    journal.begin()
+    try:
+        outcome = run_experiment(plan, journal=journal)
+        if team.leads:
+            write_run(folder, plan, outcome)
+    except InputError:
+        if not journal.started:
+            journal.discard()
+        raise
+    except (KeyboardInterrupt, OSError) as error:
+        error.add_note(f"To continue, add --resume --out {shlex.quote(str(folder))}")
+        raise
+    journal.discard()
+    if options.report and team.leads:
+        write_report(folder / REPORT, source, plan, outcome, preface)
+    return Run(folder, team.agree(outcome.metrics))
+
+
+def _earlier_state(folder: Path, options: Options) -> dict[str, Any] | None:
+    """Return the state of the run to resume. That of a finished one has its metrics."""
+    if options.resume and (folder / STATE).exists():
+        return read_state(folder / STATE)
+    if options.resume and (folder / METRICS).exists() and (seen := seen_images(folder / MODEL)) is not None:
+        metrics = json.loads((folder / METRICS).read_text())
+        return {"options": read_model(folder / MODEL)[2], "seen": seen, "metrics": metrics}
+    if not options.overwrite:
+        refuse_if_used(folder)
+    return None
+
+
+def _continued(options: Options, earlier: dict[str, Any]) -> Options:
+    for name, value in options.changed().items():
+        if name not in LOCAL and value != earlier.get(name):
+            raise InputError(
+                f"The run in {options.out} started with {flag(name)} {earlier.get(name)}, not {value}. "
+                "Leave the option out, or start anew with another --out."
             )
-        if chosen.progress:
-            print(_summary(plan), file=sys.stderr)
-        outcome = run_experiment(plan)
-        write_run(folder, plan, outcome)
-    return Run(folder, outcome.metrics)
-
-
-def _summary(plan: Plan) -> str:
-    data, recipe, architecture = plan.data, plan.recipe, plan.blueprint.architecture
-    _, height, width = architecture.input_shape
-    return (
-        f"{len(data.classes)} classes: {len(data.train):,} training, {len(data.val):,} validation and "
-        f"{len(data.test):,} test images.\n"
-        f"{'Pretrained ' * recipe.pretrained}{architecture.name} at {width}×{height}: "
-        f"{recipe.epochs} epochs of {recipe.optimizer} on {plan.device} in {recipe.precision}."
-    )
+    return dataclasses.replace(options, **earlier)

@@ -1,0 +1,81 @@
+"""Network dissection: which channels of a layer mark where a concept is."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import interpolate
+
+from orthokit.analysis._survey import batches_of
+from orthokit.errors import InputError
+from orthokit.isolation import observing, run_until
+
+_VALUES_KEPT = 2**24
+
+
+@dataclass(frozen=True)
+class Dissection:
+    """``overlap[channel, concept]`` is the intersection over union, over all images together."""
+
+    overlap: Tensor
+
+    def detectors(self, least: float = 0.04) -> Tensor:
+        """Return how many channels detect each concept: overlap it most, and by over ``least``."""
+        best, concept = self.overlap.max(1)
+        return concept[best > least].bincount(minlength=self.overlap.shape[1])
+
+
+def dissect(
+    model: nn.Module,
+    layer: nn.Module | str,
+    data: tuple[Tensor, Tensor] | Iterable[Any],
+    *,
+    top: float = 0.005,
+) -> Dissection:
+    """Overlap the places where each channel is in its ``top`` share of values with each concept's masks.
+
+    ``data`` is a pair of images and ``(images, concepts, height, width)`` boolean masks, or a loader of such
+    pairs. It is read twice.
+
+    Bau, Zhou, Khosla, Oliva and Torralba, "Network Dissection", CVPR 2017.
+    """
+
+    def maps() -> Iterator[tuple[Tensor, Tensor]]:
+        for inputs, masks in batches_of(data, model):
+            with observing(model):
+                outputs = run_until(layer, model, inputs)[1].float()
+            if outputs.ndim != 4 or masks.ndim != 4:
+                raise InputError(
+                    "Dissection needs a layer's 2-D maps, and masks of (images, concepts, H, W)."
+                )
+            yield outputs, masks.to(outputs.device, torch.bool)
+
+    # Each time the values grow too many, half are dropped, and so are half of those to come.
+    values, share, random = [], 1.0, torch.Generator().manual_seed(0)
+    for outputs, _ in maps():
+        places = outputs.movedim(1, -1).flatten(0, 2).cpu()
+        values.append(places[torch.rand(len(places), generator=random) < share])
+        if sum(part.numel() for part in values) > _VALUES_KEPT:
+            values, share = (
+                [part[torch.rand(len(part), generator=random) < 0.5] for part in values],
+                share / 2,
+            )
+    if not values:
+        raise InputError("The data is empty.")
+    joined = torch.cat(values)
+    thresholds = joined.kthvalue(max(1, round((1 - top) * len(joined))), 0).values[:, None, None]
+    both: Any = 0
+    either: Any = 0
+    for outputs, masks in maps():
+        for output, mask in zip(outputs, masks.flatten(2).float(), strict=True):
+            enlarged = interpolate(output[None], masks.shape[2:], mode="bilinear")[0]
+            active = (enlarged > thresholds.to(output)).flatten(1).float()
+            shared = (active @ mask.T).double()
+            both, either = both + shared, either + active.sum(1, keepdim=True) + mask.sum(1) - shared
+    if not isinstance(both, Tensor):
+        raise InputError(
+            "Dissection reads its data twice. Pass a pair, a list or a loader, and not a generator."
+        )
+    return Dissection((both / either.clamp_min(1)).cpu())

@@ -1,0 +1,74 @@
+"""Labelled images from a torch ``Dataset``, read once."""
+
+import dataclasses
+from collections.abc import Iterator
+from itertools import chain, islice
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+from torch.utils.data import Dataset, IterableDataset, Subset
+
+from orthokit.data._arrays import as_array, read_arrays
+from orthokit.data._decode import as_seen, upright_shape
+from orthokit.data._pixels import PixelFormat, channels_last, median_format, resized, shared_tensor
+from orthokit.data._source import Source
+from orthokit.data._store import spool
+from orthokit.errors import InputError
+
+_ITEMS_MEASURED = 32
+_LARGEST_HELD_SIDE = 512
+
+
+def read_dataset(dataset: Dataset[Any]) -> Source:
+    """Read ``(image, label)`` items, whose images are PIL images, arrays or tensors."""
+    items: Iterator[Any] = (
+        iter(dataset)
+        if isinstance(dataset, IterableDataset)
+        else (dataset[index] for index in range(len(dataset)))  # type: ignore[arg-type]
+    )
+    first = list(islice(items, _ITEMS_MEASURED))
+    if not first or not all(isinstance(item, tuple | list) and len(item) == 2 for item in first):
+        raise InputError("The Dataset must have items, and each must be an (image, label) pair.")
+    measured = first
+    if not isinstance(dataset, IterableDataset):  # Its start may be all of one class.
+        last = len(dataset) - 1  # type: ignore[arg-type]
+        measured = [dataset[index] for index in np.linspace(0, last, len(first), dtype=int).tolist()]
+    form = median_format([_shape(image) for image, _ in measured])
+    if (shrink := _LARGEST_HELD_SIDE / max(form.height, form.width)) < 1:
+        height, width = (max(1, round(side * shrink)) for side in (form.height, form.width))
+        form = dataclasses.replace(form, height=height, width=width)
+    labels, dtype = [], _pixels(first[0][0], form).dtype
+
+    def blocks() -> Iterator[NDArray[Any]]:
+        for image, label in chain(first, items):
+            labels.append(as_array(label, "A label of the Dataset"))
+            if (pixels := _pixels(image, form)).dtype != dtype:
+                raise InputError("The Dataset mixes bytes with other pixels. Give all images one type.")
+            yield pixels
+
+    images = spool(blocks())
+    while isinstance(dataset, Subset):
+        dataset = dataset.dataset
+    # A target_transform may renumber the labels, and the names would then be wrong.
+    names = None if getattr(dataset, "target_transform", None) else getattr(dataset, "classes", None)
+    return read_arrays({"x_train": images, "y_train": labels, "classes": names}, "dataset", "the Dataset")
+
+
+def _shape(image: Any) -> tuple[int, int, int]:
+    return upright_shape(image) if isinstance(image, Image.Image) else _batch_of_one(image).shape[1:]
+
+
+def _pixels(image: Any, form: PixelFormat) -> NDArray[Any]:
+    if isinstance(image, Image.Image):
+        return as_seen(image.copy(), *form.shape)[None]
+    array = _batch_of_one(image)
+    return resized(
+        shared_tensor(array.astype(np.uint8 if array.dtype == np.uint8 else np.float32)), form
+    ).numpy()
+
+
+def _batch_of_one(image: Any) -> NDArray[Any]:
+    origin = "An image of the Dataset"
+    return channels_last(as_array(image, origin)[None], origin)

@@ -1,0 +1,76 @@
+"""An experiment's results as a table and figures."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from orthokit import report
+from orthokit.papers._study import Result
+from orthokit.tables import Table
+from orthokit.training._statistics import paired_difference
+
+Arms = Mapping[str, Sequence[Result]]
+"""Each arm's results, one for each seed. The first arm is the baseline."""
+
+
+@dataclass
+class Findings:
+    """``columns`` maps titles to keys of the results. The first is the one that the paper's figure is for."""
+
+    columns: Mapping[str, str]
+    rows: list[list[str]] = field(default_factory=list)
+    figures: dict[str, Any] = field(default_factory=dict)
+    seeds: int = 0
+
+    def add(self, setting: str, arms: Arms, paper: Mapping[str, Any]) -> None:
+        """Add a row for each arm."""
+        main, *others = self.columns.values()
+        baseline = values(next(iter(arms.values())), main)
+        for number, (arm, runs) in enumerate(arms.items()):
+            own, self.seeds = values(runs, main), len(runs)
+            spread = f" ({_short(own.std(ddof=1))})" if len(own) > 1 and np.isfinite(own).all() else ""
+            gap = (
+                str(paired_difference(own, baseline)) if number and np.isfinite(own + baseline).all() else ""
+            )
+            cells = [_short(values(runs, key).mean()) for key in others]
+            self.rows.append(
+                [setting, arm, str(paper.get(arm, "")), _short(own.mean()) + spread, gap, *cells]
+            )
+
+    def plot_differences(self, arms: Arms) -> Any:
+        """Draw each arm's difference from the first, in the first column."""
+        (title, key), (_, *others) = next(iter(self.columns.items())), arms
+        baseline = values(next(iter(arms.values())), key)
+        return report.plot_differences(
+            {arm: paired_difference(values(arms[arm], key), baseline) for arm in others}, title
+        )
+
+    def table(self) -> Table:
+        """Return the rows under their titles."""
+        main, *others = self.columns
+        return Table(("Setting", "Arm", "Paper", f"{main} (sd)", "Against the first arm", *others), self.rows)
+
+
+def values(runs: Sequence[Result], key: str) -> Any:
+    """Return a figure for each run. It is NaN for one that diverged."""
+    return np.array([run.get(key, math.nan) for run in runs], float)
+
+
+def curves(arms: Arms, column: str, scale: float = 1) -> dict[str, tuple[list[float], list[float]]]:
+    """Return each arm's history of one column, from its first seed."""
+    return {
+        arm: (
+            [row["epoch"] for row in runs[0]["history"]],
+            [scale * row[column] for row in runs[0]["history"]],
+        )
+        for arm, runs in arms.items()
+    }
+
+
+def _short(value: float) -> str:
+    if math.isnan(value):
+        return "diverged"
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.2f}" if abs(value) >= 1 else f"{value:.3f}"

@@ -1,0 +1,118 @@
+"""Wang, Chen, Chakraborty and Yu, "Orthogonal Convolutional Neural Networks", CVPR 2020: the classifiers."""
+
+from typing import Any
+
+from orthokit import report
+from orthokit.data import Source, natural_format
+from orthokit.papers._findings import Arms, Findings, values
+from orthokit.papers._study import Measure, Study, best_on_validation
+from orthokit.training._plan import Plan
+
+PLAIN, KERNEL, CONVOLUTION, CONTROL = (
+    "Plain",
+    "Kernel orthogonality",
+    "Convolution orthogonality",
+    "Tuned decay (control)",
+)
+
+_ACCURACIES = {
+    "10%": (31.2, 33.7, 34.5),
+    "20%": (47.9, 50.5, 51.0),
+    "40%": (60.9, 63.0, 63.5),
+    "60%": (66.6, 68.8, 69.2),
+    "80%": (69.1, 70.9, 71.5),
+    "100%": (75.3, 76.5, 78.1),
+}
+# The first 3×3 convolution of each block, and the shortcuts, as in the authors' code.
+_LAYERS = {"cifar-resnet18": "*.branch.0,*.shortcut.0", "resnet34": "layer*.conv1,layer*.downsample.0"}
+_DECAY_MULTIPLES = (1, 3, 10)
+
+
+def accuracy(study: Study) -> Findings:
+    """The three arms at six shares of CIFAR-100's labels, or on all of any other ``images``."""
+    own = "images" in study.places
+    source = study.source("images" if own else "cifar100")
+    plan = resnet_plan(study, source, 10_000, 6)
+    findings, lines = Findings({"Test accuracy": "accuracy", "Seconds": "seconds"}), {}  # type: ignore[var-annotated]
+    for share in study.chosen(_ACCURACIES, ["100%"] if own or study.scale == "smoke" else None):
+        percent = int(share[:-1])
+        part = plan.with_data(train=plan.data.train.share(percent / 100))
+        results = run_arms(study, part, source.name, quick_seeds=2)
+        paper = (
+            {CONVOLUTION: "+1 on ImageNet"} if own else dict(zip(results, _ACCURACIES[share], strict=False))
+        )
+        findings.add(f"{share} of {source.name}", results, paper)
+        for arm, runs in results.items():
+            x, y = lines.setdefault(arm, ([], []))
+            x.append(percent)
+            y.append(values(runs, "accuracy").mean())
+    findings.figures["accuracy"] = report.plot_lines({"Test accuracy": lines}, "Share of the labels, %")
+    return findings
+
+
+def resnet_plan(
+    study: Study, source: Source, quick_images: int | None, quick_epochs: int, **changes: Any
+) -> Plan:
+    """Plan a ResNet-18 for small images. At paper scale, photos get the ImageNet recipe on a ResNet-34."""
+    natural = natural_format(source.parts["train"].images)
+    side = min(natural.height, natural.width)
+    options: dict[str, Any] = {"model": "cifar-resnet18", "batch_size": 128, "weight_decay": 5e-4}
+    if study.scale != "paper":
+        options |= {"width": study.pick(0.0625, 0.25, 1), "size": (side := min(16, side)), "batch_size": 64}
+        study.depart(
+            f"A ResNet-18 of {options['width']:g} times the width, at {side} px, with batches of 64."
+        )
+    elif side >= 128 and "size" not in changes:
+        options = {
+            "model": "resnet34",
+            "pretrained": False,
+            "size": (side := 224),
+            "batch_size": 256,
+            "weight_decay": 1e-4,
+        }
+        study.depart("Photos are stretched to 224 px, shifted and mirrored, with no random crops.")
+    study.depart("The recipe is a common one: SGD at 0.1, divided by 5 after 30, 60 and 80% of the run.")
+    study.depart(
+        "The penalty has the authors' strength (0.1, unsquared) and layers, but the paper's formula, "
+        "from which their code departs."
+    )
+    options |= {
+        "optimizer": "sgd",
+        "rate": 0.1,
+        "schedule": "steps",
+        "head": "linear",
+        "init": "default",
+        "keep": "last",
+    }
+    options |= {
+        "label_smoothing": 0,
+        "shift": min(4, side // 8) if side < 128 else 16,
+        "flip": True,
+        "cutout": 0,
+    }
+    epochs = study.epochs(quick_epochs, 90 if options["model"] == "resnet34" else 200)
+    return study.plan(source, study.pick(None, quick_images, None), epochs=epochs, **options | changes)
+
+
+def run_arms(
+    study: Study, plan: Plan, key: Any, measure: Measure | None = None, quick_seeds: int = 3
+) -> Arms:
+    """Run the paper's three arms, and the plain one with its weight decay tuned on validation."""
+    penalty = {"strength": 0.1, "squared": False, "layers": _LAYERS[plan.blueprint.architecture.name]}
+    decays = [multiple * plan.recipe.weight_decay for multiple in _DECAY_MULTIPLES]
+    decay = best_on_validation(
+        decays, lambda one: study.run(plan.varied(weight_decay=one), key, None, measure)
+    )
+    arms: dict[str, dict[str, Any]] = {
+        PLAIN: {},
+        KERNEL: {"penalty": "kernel"} | penalty,
+        CONVOLUTION: {"penalty": "conv"} | penalty,
+        CONTROL: {"weight_decay": decay},
+    }
+    return {
+        arm: [
+            study.run(plan.varied(seed=seed, **options), key, None, measure)
+            for seed in study.seeds(quick_seeds)
+        ]
+        for arm, options in arms.items()
+    }

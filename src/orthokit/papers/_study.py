@@ -1,0 +1,157 @@
+"""What every experiment works with: its scale, its data, and runs that are made only once."""
+
+import dataclasses
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+from torch import nn
+
+from orthokit.data import Source, open_source
+from orthokit.errors import Diverged, InputError
+from orthokit.isolation import seeded
+from orthokit.training._experiment import Outcome, run_experiment
+from orthokit.training._ledger import Ledger
+from orthokit.training._plan import Plan, make_plan
+from orthokit.training._resume import Journal, read_state
+from orthokit.training._run_folder import STATE
+from orthokit.training._team import Team
+from orthokit.training.options import Options
+
+Value = TypeVar("Value")
+Result = dict[str, Any]
+Measure = Callable[[Outcome, Plan], Result]
+
+SCALES = ("smoke", "quick", "paper")
+
+
+@dataclass
+class Study:
+    """One experiment at one scale. ``departures`` gathers each way in which it differs from the paper."""
+
+    scale: str
+    places: Mapping[str, str]
+    team: Team
+    folder: Path
+    ledger: Ledger
+    asked_seeds: int | None = None
+    asked_epochs: int | None = None
+    only: Sequence[str] = ()
+    progress: bool = True
+    departures: list[str] = field(default_factory=list)
+    not_measured: list[str] = field(default_factory=list)
+    choices: set[str] = field(default_factory=set)
+    """What ``only`` could have named."""
+
+    def pick(self, smoke: Value, quick: Value, paper: Value) -> Value:
+        """Return the value for this scale."""
+        return (smoke, quick, paper)[SCALES.index(self.scale)]
+
+    def seeds(self, quick: int = 3, paper: int = 3) -> range:
+        """Return the seeds of each arm."""
+        return range(self.asked_seeds or self.pick(1, quick, paper))
+
+    def epochs(self, quick: int, paper: int) -> int:
+        """Return the epochs of each run."""
+        epochs = self.asked_epochs or self.pick(1, quick, paper)
+        self.depart(f"{epochs} epochs, not {paper}.", epochs != paper)
+        return epochs
+
+    def chosen(self, names: Iterable[str], usual: Iterable[str] | None = None) -> list[str]:
+        """Return those of the names that were asked for. If none was, the ``usual`` ones, or all."""
+        names = list(names)
+        self.choices.update(names)
+        return [name for name in names if name in self.only] or list(names if usual is None else usual)
+
+    def depart(self, departure: str, applies: bool = True) -> None:
+        """Note a difference from the paper."""
+        if applies and departure not in self.departures:
+            self.departures.append(departure)
+
+    def source(self, name: str) -> Source:
+        """Open a set, from the place that was given for it if there is one."""
+        stand_in = self.scale == "smoke" and name not in self.places
+        self.depart("scikit-learn's digits stand in for every set, so the figures mean nothing.", stand_in)
+        return dataclasses.replace(
+            open_source("digits" if stand_in else self.places.get(name, name)), name=name
+        )
+
+    def sources(self, names: Iterable[str]) -> Iterator[Source]:
+        """Open the chosen sets. One that cannot be downloaded is noted as not measured."""
+        names = list(names)
+        for name in self.chosen(names, names[:1] if self.scale == "smoke" else names):
+            try:
+                source = self.source(name)
+            except InputError:
+                if name in self.places:
+                    raise
+                self.not_measured.append(
+                    f"{name}: could not be downloaded. Give a copy as --data {name}=PATH."
+                )
+            else:
+                yield source
+
+    def plan(self, source: Source, images: int | None, tested: int | None = None, **options: Any) -> Plan:
+        """Plan runs on about so many training and test images, or with None on all."""
+        if self.scale == "smoke":
+            images, tested = 120, 60
+        plan = make_plan(source, Options(**options, progress=self.progress), self.team)
+        splits = {"train": images, "val": tested, "test": tested}
+        cuts = {
+            name: (split := getattr(plan.data, name)).share((count or len(split)) / max(1, len(split)))
+            for name, count in splits.items()
+        }
+        for name, what in (("train", "training"), ("test", "test")):
+            self.depart(
+                f"About {splits[name]:,} {what} images." if splits[name] else "",
+                len(cuts[name]) < len(getattr(plan.data, name)),
+            )
+        return plan.with_data(**cuts).varied().near()
+
+    def once(self, key: Any, compute: Callable[[], Result]) -> Result:
+        """Return the result saved under a key, computing it if there is none."""
+        return self.ledger.get(key, compute)
+
+    def run(
+        self,
+        plan: Plan,
+        key: Any,
+        model: Callable[[Plan], nn.Module] | None = None,
+        measure: Measure | None = None,
+    ) -> Result:
+        """Train through the one loop. ``key`` stands for what the plan leaves out: the model and measure."""
+        key = json.loads(json.dumps([key, plan.data.digest(), plan.settings(), self.team.device.type]))
+
+        def compute() -> Result:
+            path = self.folder / STATE if self.team.leads else None
+            saved = self.team.agree(read_state(path) if path and path.exists() else {})
+            journal = Journal(
+                saved if saved.get("key") == key else {"key": key}, path, plan.options.save_every
+            )
+            try:
+                with seeded(plan.options.seed, self.team.device):
+                    made = model(plan) if model else None
+                outcome = run_experiment(plan, made, journal)
+            except Diverged:
+                journal.discard()
+                return {"history": []}
+            metrics = outcome.metrics
+            result = {
+                "accuracy": 100 * metrics["test_accuracy"],
+                "validation": 100 * (metrics["validation_accuracy"] or 0),
+                "seconds": metrics["seconds"],
+                "history": outcome.history,
+            }
+            result |= measure(outcome, plan) if measure else {}
+            journal.discard()
+            return result
+
+        return self.once(key, compute)
+
+
+def best_on_validation(candidates: Sequence[Value], run: Callable[[Value], Result]) -> Value:
+    """Return the candidate whose run is best on validation. A run that diverged has no score."""
+    return candidates[int(np.argmax([run(candidate).get("validation", -np.inf) for candidate in candidates]))]

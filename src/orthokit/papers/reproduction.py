@@ -1,0 +1,109 @@
+"""Running one of the papers' experiments, and saving what it found."""
+
+import importlib
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+
+from orthokit.errors import InputError
+from orthokit.files import replace_files
+from orthokit.hardware import describe
+from orthokit.papers._findings import Findings
+from orthokit.papers._study import SCALES, Study
+from orthokit.papers.catalogue import EXPERIMENTS
+from orthokit.report import png
+from orthokit.tables import Table
+from orthokit.training._ledger import Ledger
+from orthokit.training._run_folder import claim
+from orthokit.training._team import joined
+
+
+@dataclass(frozen=True, repr=False)
+class Reproduction:
+    """What an experiment found. It prints as its table, with its notes and departures from the paper."""
+
+    path: Path
+    table: Table
+    notes: list[str]
+
+    def __repr__(self) -> str:
+        return "\n".join([str(self.table), "", *self.notes, f"\nSaved in {self.path}"])
+
+
+def reproduce(
+    experiment: str,
+    scale: str = "quick",
+    *,
+    data: Mapping[str, str | PathLike[str]] | None = None,
+    out: str | PathLike[str] | None = None,
+    seeds: int | None = None,
+    epochs: int | None = None,
+    only: Sequence[str] = (),
+    device: str = "auto",
+    progress: bool = True,
+) -> Reproduction:
+    """Repeat an experiment of the three papers, and write its table and figures. A repeated call continues.
+
+    Args:
+        experiment: A name that ``orthokit reproduce`` lists.
+        scale: ``smoke`` (seconds, offline), ``quick`` (minutes on two cores) or ``paper``.
+        data: A folder or ``.npz`` file for some of the experiment's sets, by name.
+        out: Gets a folder for the experiment and scale. The default is ``runs/papers``.
+        seeds, epochs: Instead of the scale's.
+        only: Keep to these of the experiment's sets, shares or models.
+    """
+    places = {name: str(Path(place).expanduser().resolve()) for name, place in (data or {}).items()}
+    _check(experiment, scale, places, seeds, epochs)
+    module, function = EXPERIMENTS[experiment].function.split(".")
+    folder = Path(out or "runs/papers").expanduser() / f"{experiment}-{scale}"
+    with joined(device) as team, ExitStack() as stack:
+        if team.size > 1 and experiment != "ocnn-accuracy":
+            raise InputError(f"{experiment} runs in one process. Start it without torchrun.")
+        if team.leads:
+            stack.enter_context(claim(folder, experiment))
+        ledger = Ledger(folder / "runs.jsonl", team)
+        study = Study(scale, places, team, folder, ledger, seeds, epochs, only, progress)
+        findings: Findings = getattr(importlib.import_module(f"orthokit.papers.{module}"), function)(study)
+        if not findings.rows:
+            raise InputError(" ".join(study.not_measured))
+        result = Reproduction(folder, findings.table(), _notes(study, findings))
+        if team.leads:
+            _save(result, experiment, findings)
+    return result
+
+
+def _check(experiment: str, scale: str, places: Mapping[str, str], *counts: int | None) -> None:
+    if experiment not in EXPERIMENTS:
+        raise InputError(f"There is no experiment {experiment!r}. Choose from {', '.join(EXPERIMENTS)}.")
+    if scale not in SCALES or any(count is not None and count < 1 for count in counts):
+        raise InputError(f"--scale is one of {', '.join(SCALES)}, and --seeds and --epochs are at least 1.")
+    read = ", ".join(EXPERIMENTS[experiment].data) or "none"
+    for name in places.keys() - {name for one in EXPERIMENTS.values() for name in one.data}:
+        raise InputError(f"--data {name} is unknown. {experiment} reads: {read}.")
+
+
+def _notes(study: Study, findings: Findings) -> list[str]:
+    ignored = sorted(set(study.only) - study.choices)
+    seeds = "Seed 0" if findings.seeds == 1 else f"Seeds 0 to {findings.seeds - 1}"
+    return [
+        f"{seeds}, at {study.scale} scale, on {describe(study.team.device)}, "
+        f"in {study.ledger.seconds / 60:.1f} minutes."
+        + " ± is a 95% interval over the seeds."
+        * (findings.seeds > 1),
+        *[f"- --only {' '.join(ignored)} matched nothing, and had no effect."] * bool(ignored),
+        *(f"- Not measured: {note}" for note in study.not_measured),
+        *(f"- Departure: {note}" for note in study.departures),
+    ]
+
+
+def _save(result: Reproduction, experiment: str, findings: Findings) -> None:
+    files = {result.path / f"{name}.png": png(figure) for name, figure in findings.figures.items()}
+    parts = [f"# {experiment}", f"The claim: {EXPERIMENTS[experiment].claim}.", result.table.markdown()]
+    parts += [
+        result.notes[0],
+        "\n".join(result.notes[1:]),
+        *(f"![{path.stem}]({path.name})" for path in files),
+    ]
+    replace_files(files | {result.path / "results.md": ("\n\n".join(parts) + "\n").encode()})

@@ -1,0 +1,56 @@
+"""Intervals, and the verdict on whether one way of training beats another."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+_ERROR_RATE = 0.05
+
+
+class Difference(NamedTuple):
+    """A mean difference, and half the width of its interval."""
+
+    mean: float
+    reach: float
+
+    @property
+    def verdict(self) -> str:
+        """``better``, ``worse`` or ``cannot tell``."""
+        return "better" if self.mean > self.reach else "worse" if self.mean < -self.reach else "cannot tell"
+
+    def __str__(self) -> str:
+        return f"{self.mean:+.2f}" + f" ± {self.reach:.2f}" * math.isfinite(self.reach)
+
+
+def paired_difference(scores: NDArray[Any], baseline: NDArray[Any], comparisons: int = 1) -> Difference:
+    """Compare scores of shape ``(seeds,)``, or ``(seeds, images)``, that share their seeds and images.
+
+    The intervals of all ``comparisons`` hold together 95% of the time (Bonferroni). Given each image's
+    score, the interval allows for the luck of the test images as well as that of the seeds.
+    """
+    from scipy.special import stdtrit
+
+    gaps = (np.asarray(scores, float) - baseline).reshape(len(scores), -1)
+    seeds, images = gaps.shape
+    if seeds < 2:
+        return Difference(float(gaps.mean()), math.inf)
+    by_seed, by_image = gaps.mean(1), gaps.mean(0)
+    parts = [(by_seed.var(ddof=1) / seeds, seeds - 1)]
+    if images > 1:
+        # The noise of single answers is in both variances, and is counted with the seeds'.
+        residual = gaps - by_seed[:, None] - by_image + gaps.mean()
+        noise = np.square(residual).mean() / (seeds - 1) / (images - 1)
+        parts.append((max(0, by_image.var(ddof=1) / images - noise), images - 1))
+    # Each part has its own quantile (Banerjee): with few seeds, pooled degrees of freedom promise too much.
+    level = 1 - _ERROR_RATE / (2 * comparisons)
+    reach = math.sqrt(sum(stdtrit(freedom, level) ** 2 * variance for variance, freedom in parts))
+    return Difference(float(gaps.mean()), reach)
+
+
+def accuracy_interval(right: int, count: int) -> tuple[float, float]:
+    """Return Wilson's 95% interval for an accuracy."""
+    z = 1.959964
+    centre, reach = right + z**2 / 2, z * math.sqrt(right * (count - right) / count + z**2 / 4)
+    return (centre - reach) / (count + z**2), (centre + reach) / (count + z**2)

@@ -1,0 +1,45 @@
+"""What a user should know of their data before training starts."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from orthokit.data import Source
+from orthokit.training._plan import Plan
+
+_NAMED = 5
+
+
+def warnings(source: Source, plan: Plan, name: Callable[[Any], str] = str) -> list[str]:
+    """Return a line for each thing that may not be what the user meant. ``name`` shortens a file's path."""
+    findings: dict[str, Sequence[Any]] = {
+        "Files skipped, as they are not images in a class folder": source.skipped,
+        "Images skipped, as they cannot be read": [file for file, _ in plan.data.unreadable],
+        "Test images that are also training images, and so flatter the accuracy": plan.data.leaks().tolist(),
+    }
+    return [f"{title}: {len(items):,} ({_some(items, name)})" for title, items in findings.items() if items]
+
+
+def summary(plan: Plan) -> list[str]:
+    """Return lines on the classes, the counts and the recipe."""
+    data, recipe, team, architecture = plan.data, plan.recipe, plan.team, plan.blueprint.architecture
+    counts = data.train.labels.bincount().tolist()
+    by_size = sorted(zip(data.classes, counts, strict=True), key=lambda pair: -pair[1])
+    sizes = [f"{name} {count:,}" for name, count in by_size]
+    sizes = sizes if len(sizes) <= 2 * _NAMED else [*sizes[:_NAMED], "...", *sizes[-_NAMED:]]
+    _, height, width = architecture.input_shape
+    work = f"{recipe.epochs} epochs of {recipe.optimizer} in {recipe.precision}"
+    if recipe.pretrained and not recipe.epochs:
+        work = "a fitted head, with no fine-tuning"
+    uneven = max(counts) >= 10 * min(counts) and not plan.options.balance
+    return [
+        f"{len(data.classes):,} classes: {len(data.train):,} training, {len(data.val):,} validation and "
+        f"{len(data.test):,} test images.",
+        f"Training images by class: {', '.join(sizes)}." + " If rare classes matter, add --balance." * uneven,
+        f"{'Pretrained ' * recipe.pretrained}{architecture.name} at {width}×{height} on {team.device}"
+        + f" and {team.size - 1} more" * (team.size > 1)
+        + f": {work}.",
+    ]
+
+
+def _some(items: Sequence[Any], name: Callable[[Any], str]) -> str:
+    return ", ".join(map(name, items[:_NAMED])) + ", ..." * (len(items) > _NAMED)

@@ -1,0 +1,265 @@
+"""Whether each method helps on some data, against a baseline that is tuned just as much."""
+
+import base64
+import dataclasses
+import functools
+import json
+import math
+import shlex
+import sys
+import time
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from orthokit.data import Data, open_source
+from orthokit.errors import Diverged, InputError
+from orthokit.files import replace_files
+from orthokit.progress import progress_bar
+from orthokit.report import Section, plot_differences
+from orthokit.tables import Table
+from orthokit.training._arms import BASELINE, SEARCH_RUNS, SET_BY_ARMS, Settings, arms_for, search
+from orthokit.training._budget import default_minutes, fit_budget
+from orthokit.training._experiment import train_model
+from orthokit.training._ledger import Ledger
+from orthokit.training._metrics import answer
+from orthokit.training._plan import Plan, make_plan
+from orthokit.training._run_folder import REPORT, claim
+from orthokit.training._statistics import Difference, paired_difference
+from orthokit.training._summary import summary, warnings
+from orthokit.training._team import joined, launched_processes
+from orthokit.training.options import LOCAL, Options, flag
+from orthokit.training.runs import Run, train_source
+
+_LEDGER, _RESULT, _BEST = "runs.jsonl", "comparison.json", "best"
+
+
+@dataclass(frozen=True)
+class Arm:
+    """One way of training. Accuracies are means over the seeds, as fractions."""
+
+    name: str
+    settings: dict[str, Any]
+    """What its search chose."""
+    validation_accuracy: float
+    test_accuracy: float
+    difference: Difference | None
+    """From the baseline's test accuracy, in points, with its ``verdict``."""
+    seconds: float
+    diverged: int
+    """How many of its runs diverged. They count as wrong on every image."""
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison:
+    """A finished comparison. It prints as a table. ``best`` is the run that was best on validation."""
+
+    path: Path
+    arms: list[Arm]
+    best: Run
+    command: str
+    method: str
+
+    def __repr__(self) -> str:
+        return (
+            f"{_table(self.arms)}\n\n{_verdict(self.arms)}\n{self.method}\n\n"
+            f"The best model on validation is in {self.best.path}. This trains it:\n  {self.command}"
+        )
+
+
+def compare(data: Data, *, seeds: int = 5, minutes: float | None = None, **options: Any) -> Comparison:
+    """Train a baseline, each method and their combination, and say which differences are beyond noise.
+
+    Each arm gets the same five-run search on validation, and then the same seeds and epochs. Given the
+    ``out`` of an interrupted comparison, this continues it.
+
+    Args:
+        data: As for :func:`train`.
+        seeds: Runs of each arm after its search.
+        minutes: The budget. Runs are shortened to fit. By default one for each 1,000 images, from 2.5 to 30.
+        options: Those of :func:`train`, for every arm, other than ``head``, ``penalty`` and ``init``.
+    """
+    start, chosen = time.perf_counter(), Options.from_keywords(options)
+    _check(chosen, seeds, minutes)
+    source = open_source(data)
+    with joined(chosen.device) as team, claim(chosen.out, f"compare-{source.name}") as folder:
+        plan = make_plan(source, dataclasses.replace(chosen, progress=False), team)
+        if not plan.data.val:
+            raise InputError(
+                f"{source.name} has too few images to keep any for validation. Give a class at least 7."
+            )
+        for line in (summary(plan)[:2] if chosen.progress else []) + warnings(source, plan):
+            print(line, file=sys.stderr)
+        ledger, arms = _open_ledger(folder, plan, chosen), arms_for(plan)
+        seconds = 60 * (minutes or default_minutes(len(plan.data.train))) - (time.perf_counter() - start)
+        fitted = ledger.get("budget", lambda: fit_budget(plan.near(), arms, seeds, seconds))
+        if "share" in fitted:
+            plan = make_plan(source, dataclasses.replace(plan.options, **fitted), team)
+        plan = plan.varied(epochs=fitted["epochs"]).near()
+        try:
+            results, best = _run_arms(plan, arms, seeds, ledger, progress=chosen.progress)
+        except KeyboardInterrupt as error:
+            error.add_note(f"To continue, repeat the command with --out {shlex.quote(str(folder))}")
+            raise
+        best = {name: value for name, value in chosen.changed().items() if name not in LOCAL} | fitted | best
+        command, method = _command(data, best), _method(plan, seeds, len(arms) - 1)
+        differences = {arm.name: arm.difference for arm in results if arm.difference}
+        preface = [
+            Section("", [method], [plot_differences(differences)], [_table(results)]),
+            Section("The command that trains the best model", code=command),
+        ]
+        local: Settings = {
+            "device": chosen.device,
+            "compile": chosen.compile,
+            "report": chosen.report,
+            "progress": False,
+        }
+        final = Options(**best, **local, out=folder / _BEST, overwrite=True)
+        run = train_source(source, final, (_verdict(results), preface))
+        if chosen.report:
+            (run.path / REPORT).replace(folder / REPORT)
+        record = {"arms": [_record(arm) for arm in results], "command": command, "method": method}
+        replace_files({folder / _RESULT: (json.dumps(record, indent=2) + "\n").encode()})
+    return Comparison(folder, results, run, command, method)
+
+
+def _check(options: Options, seeds: int, minutes: float | None) -> None:
+    if not (isinstance(seeds, int) and seeds >= 2) or not (minutes is None or 0 < minutes < math.inf):
+        raise InputError(f"--seeds must be at least 2 and --minutes positive, not {seeds} and {minutes}.")
+    for name in options.changed().keys() & SET_BY_ARMS:
+        raise InputError(f"compare sets {flag(name)} for each arm. Leave it out.")
+    if options.epochs == 0:
+        raise InputError("compare needs --epochs of at least 1.")
+    if launched_processes() > 1:
+        raise InputError("compare runs in one process. Start it without torchrun.")
+
+
+def _open_ledger(folder: Path, plan: Plan, options: Options) -> Ledger:
+    path = folder / _LEDGER
+    if options.overwrite:
+        path.unlink(missing_ok=True)
+    elif not path.exists() and any((folder / name).exists() for name in (_RESULT, _BEST, REPORT)):
+        raise InputError(f"{folder} already holds a run. Choose another --out, or pass --overwrite.")
+    ledger = Ledger(path, plan.team)
+    identity = [plan.data.digest(), {k: v for k, v in options.changed().items() if k not in LOCAL}]
+    if ledger.get("identity", lambda: identity) != identity:
+        raise InputError(
+            f"{folder} compares other data or options. Choose another --out, or pass --overwrite."
+        )
+    return ledger
+
+
+def _run_arms(
+    plan: Plan, arms: dict[str, Settings], seeds: int, ledger: Ledger, *, progress: bool
+) -> tuple[list[Arm], Settings]:
+    """Return each arm's result, and the options of the best run by validation."""
+    with progress_bar("Comparing", len(arms) * (SEARCH_RUNS + seeds), show=progress) as advance:
+
+        def trial(settings: Settings, test: bool) -> dict[str, Any]:
+            result = ledger.get([settings, test], functools.partial(_trial, plan.varied(**settings), test))
+            advance()
+            return result
+
+        chosen = {
+            name: search(plan, arm, lambda one: trial(one, False)["validation"]) for name, arm in arms.items()
+        }
+        # The search's own seed is left out: the choice was made on its luck.
+        numbers = range(plan.options.seed + 1, plan.options.seed + 1 + seeds)
+        runs = {name: [trial(one | {"seed": seed}, True) for seed in numbers] for name, one in chosen.items()}
+    right = {
+        name: np.stack([_unpacked(run["right"], len(plan.data.test)) for run in runs[name]]) for name in arms
+    }
+    results = [
+        Arm(
+            name,
+            chosen[name],
+            float(np.mean([run["validation"][0] for run in runs[name]])),
+            float(right[name].mean()),
+            None
+            if name == BASELINE
+            else paired_difference(100 * right[name], 100 * right[BASELINE], len(arms) - 1),
+            float(np.mean([run["seconds"] for run in runs[name]])),
+            sum(not run["right"] for run in runs[name]),
+        )
+        for name in arms
+    ]
+    leader = max(arms, key=lambda name: np.mean([run["validation"] for run in runs[name]], 0).tolist())
+    seed, _ = max(zip(numbers, runs[leader], strict=True), key=lambda pair: pair[1]["validation"])
+    return results, chosen[leader] | {"seed": seed}
+
+
+def _trial(plan: Plan, test: bool) -> dict[str, Any]:
+    try:
+        model, progress = train_model(plan)
+    except Diverged:
+        return {"validation": [0.0, -math.inf], "seconds": 0.0, "right": ""}
+    scorer = plan.blueprint.scorer(model).calibrated(plan.data.val, plan.team)
+    check = answer(scorer, plan.data.val, plan.team)
+    result = {
+        "validation": [check.right.double().mean().item(), -check.loss.mean().item()],
+        "seconds": progress.seconds,
+    }
+    if test:
+        result["right"] = base64.b64encode(
+            np.packbits(answer(scorer, plan.data.test, plan.team).right).data
+        ).decode()
+    return result
+
+
+def _unpacked(right: str, count: int) -> Any:
+    return np.unpackbits(np.frombuffer(base64.b64decode(right).ljust(count, b"\0"), np.uint8))[:count].astype(
+        float
+    )
+
+
+def _table(arms: list[Arm]) -> Table:
+    rows = [
+        (
+            arm.name,
+            f"{arm.validation_accuracy:.2%}",
+            f"{arm.test_accuracy:.2%}",
+            str(arm.difference or ""),
+            f"{arm.seconds:.1f}",
+            (arm.difference.verdict if arm.difference else "")
+            + f" ({arm.diverged} diverged)" * bool(arm.diverged),
+        )
+        for arm in arms
+    ]
+    return Table(("Arm", "Validation", "Test", "Difference, points", "Seconds", "Verdict"), rows)
+
+
+def _verdict(arms: list[Arm]) -> str:
+    sentences = []
+    for verdict in ("better", "worse"):
+        if names := [arm.name for arm in arms if arm.difference and arm.difference.verdict == verdict]:
+            sentences.append(f"{verdict.capitalize()} than the tuned baseline: {', '.join(names)}.")
+    return " ".join(sentences) or "No method can be told from the tuned baseline."
+
+
+def _method(plan: Plan, seeds: int, comparisons: int) -> str:
+    recipe, usual = plan.recipe, plan.varied(epochs=None).recipe.epochs
+    return (
+        f"Each arm had {SEARCH_RUNS} runs to tune on validation, then {seeds} seeds of {recipe.epochs} epochs"
+        + f" (train would take {usual}, and short runs favour a good start)" * (recipe.epochs < usual)
+        + f" on {len(plan.data.train):,} images. The {comparisons} intervals hold together 95% of the time, "
+        f"allowing for the seeds and for the {len(plan.data.test):,} test images."
+    )
+
+
+def _command(data: Data, options: Settings) -> str:
+    if not isinstance(data, str | PathLike):
+        return f"orthokit.train(data, {', '.join(f'{name}={value!r}' for name, value in options.items())})"
+    words = ["orthokit", "train", str(data)]
+    for name, value in options.items():
+        words += (
+            [flag(name if value else f"no_{name}")] if isinstance(value, bool) else [flag(name), str(value)]
+        )
+    return shlex.join(words)
+
+
+def _record(arm: Arm) -> dict[str, Any]:
+    difference = arm.difference and arm.difference._asdict() | {"verdict": arm.difference.verdict}
+    return vars(arm) | {"difference": difference}

@@ -1,0 +1,89 @@
+"""Predicting and exporting."""
+
+import csv
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from PIL import Image
+
+import orthokit as ok
+from orthokit.cli import main
+
+QUICK = {"width": 0.125, "epochs": 2, "report": False, "progress": False}
+
+
+@pytest.fixture(scope="module")
+def photos(tmp_path_factory, write_folder):
+    return write_folder(tmp_path_factory.mktemp("photos"), {"zéro": 0, "one": 1, "two": 2}, count=20)
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory, photos):
+    return ok.train(
+        photos, out=tmp_path_factory.mktemp("run"), head="code", tta=True, flip=True, size=12, **QUICK
+    )
+
+
+def test_exported_files_give_our_probabilities_and_carry_the_classes(run, photos, tmp_path):
+    files = sorted(photos.glob("*/*.png"))
+    images = np.stack([np.asarray(Image.open(file), np.float32)[None] / 255 for file in files])
+    ours = ok.load(run, "cpu").probabilities(files)
+    session = onnxruntime.InferenceSession(ok.export(run, tmp_path / "model.onnx"))
+    program = torch.export.load(
+        ok.export(run, tmp_path / "model.pt2"), extra_files=(extra := {"classes": ""})
+    )
+    for count in (1, len(files)):
+        np.testing.assert_allclose(session.run(None, {"images": images[:count]})[0], ours[:count], atol=1e-4)
+        torch.testing.assert_close(
+            program.module()(torch.from_numpy(images[:count])), ours[:count], atol=1e-4, rtol=0
+        )
+    for metadata in (session.get_modelmeta().custom_metadata_map, extra):
+        assert json.loads(metadata["classes"]) == ["one", "two", "zéro"]
+    assert not any(os.fsencode(Path(ok.__file__).parent) in file.read_bytes() for file in tmp_path.iterdir())
+    with pytest.raises(ok.InputError, match="--overwrite"):
+        ok.export(run, tmp_path / "model.onnx")
+
+
+def test_the_top_classes_come_in_order(run, photos):
+    classifier = ok.load(run)
+    found = classifier.predict([photos / "one", photos / "two/0.png"], top=2)
+    values, indices = classifier.probabilities([photos / "one", photos / "two/0.png"]).topk(2)
+    assert [one.label for one in found] == [classifier.classes[index] for index in indices.flatten()]
+    assert [one.confidence for one in found] == pytest.approx(values.flatten().tolist())
+    assert [one.path for one in found[-2:]] == [photos / "two/0.png"] * 2
+
+
+def test_an_unreadable_file_costs_none_of_the_others(run, tmp_path, write_folder, capsys):
+    write_folder(tmp_path, {"one": 1, "two": 2}, count=10)
+    (tmp_path / "one/00.png").write_text("not a picture")
+    with pytest.raises(SystemExit) as stop:
+        main(["predict", str(run.path), str(tmp_path)])
+    output = capsys.readouterr()
+    rows = list(csv.DictReader(output.out.splitlines()))
+    assert (stop.value.code, len(rows), "00.png" in output.err) == (2, 20, True)
+    assert np.mean([Path(row["path"]).parent.name == row["label"] for row in rows]) > 0.8
+    assert ok.load(run).evaluate(tmp_path, skip_unreadable=True)["images"] > 0
+
+
+def test_training_names_what_it_skipped_and_what_it_was_tested_on(tmp_path, write_folder, capsys):
+    write_folder(tmp_path / "data/train", {"a": 0, "b": 1})
+    write_folder(tmp_path / "data/test", {"a": 0, "b": 1}, count=4, skip=11)
+    (tmp_path / "data/train/a/bad.jpg").touch()
+    with pytest.raises(ok.InputError, match=r"(?s)--skip-unreadable.*bad\.jpg"):
+        ok.train(tmp_path / "data", out=tmp_path / "run", **QUICK)
+    metrics = ok.train(
+        tmp_path / "data", out=tmp_path / "run", skip_unreadable=True, validation=0, **QUICK
+    ).metrics
+    assert (metrics["images"]["train"], metrics["unreadable_images"], metrics["test_images_in_training"]) == (
+        24,
+        1,
+        2,
+    )
+    notes = capsys.readouterr().err
+    assert "bad.jpg" in notes
+    assert str(tmp_path / "data/test/b/11.png") in notes

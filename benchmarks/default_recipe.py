@@ -40,7 +40,14 @@ def compare(study, entry, seeds, against_sgd):
         return study.ledger.get([plan.data.digest(), varied.settings()], lambda: train(varied))
 
     def sgd(rate, decay, epochs, seed=0):
-        usual = {"optimizer": "sgd", "head": "linear", "init": "default", "rate": rate, "epochs": epochs}
+        usual = {
+            "optimizer": "sgd",
+            "head": "linear",
+            "penalty": "none",
+            "init": "default",
+            "rate": rate,
+            "epochs": epochs,
+        }
         return run(weight_decay=decay * plan.varied(**usual).recipe.weight_decay, seed=seed, **usual)
 
     defaults = [run(seed=seed) for seed in seeds]

@@ -12,13 +12,13 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from orthokit import paired_difference
 from orthokit.data import Part, open_source
 from orthokit.errors import Diverged
 from orthokit.isolation import seeded
 from orthokit.training._experiment import run_experiment
 from orthokit.training._ledger import Ledger
 from orthokit.training._plan import make_plan
-from orthokit.training._statistics import paired_difference
 from orthokit.training._team import Team, choose_device
 from orthokit.training.options import Options
 
@@ -103,4 +103,4 @@ def mean(runs, figure="accuracy"):
 
 def paired(runs, baseline, figure="accuracy"):
     """Format the mean difference from the baseline, seed by seed, with its 95% interval."""
-    return str(paired_difference(*(np.array([run[figure] for run in arm]) for arm in (runs, baseline))))
+    return str(paired_difference(*([run[figure] for run in arm] for arm in (runs, baseline))))

@@ -21,3 +21,13 @@ def test_the_attached_penalty_acts_inside_a_framework(name, tmp_path, monkeypatc
     with mock.patch.object(ok.OrthogonalityPenalty, "attach"):
         plain = runpy.run_path(str(EXAMPLES / name))
     assert penalised["after"] < min(penalised["before"], plain["after"]) / 5
+
+
+def test_with_timm():
+    assert runpy.run_path(str(EXAMPLES / "with_timm.py"))["accuracy"] > 0.85
+
+
+def test_signals():
+    found = runpy.run_path(str(EXAMPLES / "signals.py"))
+    assert found["baseline"].mean() > 60
+    assert 0 < found["difference"].reach < 5

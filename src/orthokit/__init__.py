@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from orthokit.operators import dense_matrix
     from orthokit.papers.reproduction import reproduce
     from orthokit.penalties import OrthogonalityPenalty, orthogonality_error
+    from orthokit.training._statistics import Difference, paired_difference
     from orthokit.training.classifier import Classifier, Prediction, evaluate, export, load, predict
     from orthokit.training.comparison import Comparison, compare
     from orthokit.training.inspection import inspect
@@ -35,6 +36,7 @@ __all__ = [
     "CodeHead",
     "CodeLoss",
     "Comparison",
+    "Difference",
     "InputError",
     "OSLHead",
     "Options",
@@ -55,6 +57,7 @@ __all__ = [
     "load",
     "operator_norm",
     "orthogonality_error",
+    "paired_difference",
     "predict",
     "report",
     "reproduce",
@@ -66,7 +69,16 @@ __all__ = [
 _SUBPACKAGES = ("analysis", "codes", "init", "report")
 # Searched in order, from the lightest to import to the heaviest.
 _HOMES = (
-    *("errors", "training.options", "codes", "operators", "heads", "penalties", "analysis"),
+    *(
+        "errors",
+        "training.options",
+        "training._statistics",
+        "codes",
+        "operators",
+        "heads",
+        "penalties",
+        "analysis",
+    ),
     *(
         "training.classifier",
         "training.inspection",

@@ -82,6 +82,7 @@ def test_a_table_may_give_splits_and_ids_that_a_spreadsheet_shortened(root, tmp_
         (b"path,label\na.png,cat\na.png,dog", "'dog' here and 'cat' on line 2"),
         (b"path,label\na.png,cat, black", "more cells than columns"),
         (b'path,label\na.png,"cat\nb.png,dog', "quotation mark"),
+        (b"path,label\na.png,dog\nb.png,Dog.", "line 3: 'Dog.' is nearly 'dog' of line 2"),
         (b"path,label\nTotal,2", "no image 'Total'"),
         (b"path,label,split\na.png,cat,later", "'later'"),
         (b"path,class,category\na.png,cat,pet", "'class' and 'category'"),

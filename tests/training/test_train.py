@@ -129,6 +129,27 @@ def test_evaluating_unsplit_data_leaves_out_what_was_trained_on(tmp_path, write_
         ok.evaluate(run, write_folder(tmp_path / "other", {"two": 2}))
 
 
+@pytest.mark.parametrize("shape", [(1, 1), (1, 64), (2, 3), (13, 50), (70, 25)])
+def test_the_default_network_takes_any_shape(tmp_path, shape):
+    labels = np.arange(40) % 2
+    images = np.uint8(
+        np.random.default_rng(0).integers(99, size=(40, *shape, 1)) + 150 * labels[:, None, None, None]
+    )
+    assert ok.train((images, labels), out=tmp_path, **QUICK | {"epochs": 12}).metrics["test_accuracy"] == 1
+
+
+def test_the_temperature_undoes_label_smoothing_and_is_saved(run):
+    classifier, test = ok.load(run), open_source("digits").parts["test"]
+    raw = classifier.model(
+        classifier.normaliser(torch.tensor(test.images[..., None] * 255 / 16).to(classifier.normaliser.scale))
+    )
+    assert raw.softmax(1).amax(1).mean() < 0.9 < classifier.probabilities(test.images).amax(1).mean()
+    assert classifier.evaluate("digits")["calibration_error"] == pytest.approx(
+        run.metrics["calibration_error"], abs=1e-5
+    )
+    assert run.metrics["calibration_error"] < 0.03
+
+
 def test_three_images_a_class_are_enough(tmp_path, write_folder):
     run = ok.train(
         write_folder(tmp_path / "images", {"a": 0, "b": 1}, count=3), out=tmp_path / "run", **QUICK

@@ -33,3 +33,5 @@ __all__ = [
     "summarise_layers",
     "survey",
 ]
+# Shared with the packages above this one, and no part of the public interface.
+_INTERNAL = ("batches_of",)

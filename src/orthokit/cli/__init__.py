@@ -12,6 +12,7 @@ from orthokit.errors import InputError
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command. A user's mistake gives one message and exit status 2."""
+    sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # type: ignore[union-attr]
     try:
         app(arguments, exit_on_error=False, print_error=False, result_action="return_value")
         sys.stdout.flush()

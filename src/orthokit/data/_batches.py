@@ -69,7 +69,7 @@ def epoch_draws(count: int, batch_size: int, seed: int, epoch: int, device: torc
 
     They depend on nothing else, so a resumed run, or one shared among processes, sees the same images.
     Batches have one size, for which a few images come twice. An image is mirrored in every other epoch,
-    which repeats less than a coin would (Jordan, "94% on CIFAR-10 in 3.29 Seconds on a Single GPU").
+    which repeats less than a coin would (the idea is from Keller Jordan's cifar10-airbench).
     """
 
     def generator(*key: int) -> torch.Generator:

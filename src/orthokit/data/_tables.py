@@ -56,6 +56,7 @@ def read_table(path: Path) -> Source:
         ) from error
     locate = _locator(path.parent)
     found: dict[tuple[str, Path], tuple[int, str]] = {}
+    spellings: dict[str, tuple[int, str]] = {}
     problems = []
     for line, cells in rows:
         if cells == layout.header:  # Tables joined end to end repeat it.
@@ -65,6 +66,11 @@ def read_table(path: Path) -> Source:
             earlier, other = found.setdefault((split, file), (line, label))
             if other != label:
                 raise InputError(f"{file.name} is {label!r} here and {other!r} on line {earlier}")
+            earlier, other = spellings.setdefault(_plain(label), (line, label))
+            if other != label:
+                raise InputError(
+                    f"{label!r} is nearly {other!r} of line {earlier}; spell them alike, or apart"
+                )
         except InputError as problem:
             problems.append(f"\n  line {line}: {problem}")
     if problems or not found:
@@ -132,6 +138,8 @@ def _entry(cells: list[str], layout: _Layout, locate: Callable[[str], Path]) -> 
             raise InputError(f"the {role} is empty")
         if "\n" in value:
             raise InputError(f"the {role} runs over several lines; look for a stray quotation mark")
+        if re.search(r"[\0-\x1f]", value):
+            raise InputError(f"the {role} {value!r} has a control character")
     if (split := SPLITS.get(values.get("split", "train").lower())) is None:
         raise InputError(f"the split is {values['split']!r}, and not train, val or test")
     return split, locate(values["path"]), values["label"]
@@ -164,6 +172,12 @@ def _locator(root: Path) -> Callable[[str], Path]:
         return file
 
     return locate
+
+
+def _plain(label: str) -> str:
+    """Two labels that differ only by a slip of typing would become two classes. A and a may well be two."""
+    plain = " ".join(unicodedata.normalize("NFKC", label).casefold().rstrip(".").split())
+    return plain if len(plain) > 1 else label
 
 
 def _folded(name: str) -> str:

@@ -9,3 +9,5 @@ from orthokit.init._sup_walsh import sup_walsh_
 from orthokit.init._tsne import tsne
 
 __all__ = ["OnDemand", "Projection", "fit_head_", "from_data_", "lsuv_", "orthogonal_", "sup_walsh_", "tsne"]
+# Shared with the packages above this one, and no part of the public interface.
+_INTERNAL = ("OnDemand", "tsne")

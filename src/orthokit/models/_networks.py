@@ -36,10 +36,10 @@ def compact(shape: Shape) -> nn.Sequential:
 def swift(shape: Shape) -> nn.Sequential:
     """The default: a thin stem for ``from_data_`` to whiten, and three stages that are each pooled early.
 
-    The design follows Jordan, "94% on CIFAR-10 in 3.29 Seconds on a Single GPU".
+    The design follows Keller Jordan's cifar10-airbench.
     """
     inputs = 8 * shape.channels
-    layers: list[nn.Module] = [nn.Conv2d(shape.channels, inputs, 2), nn.GELU()]
+    layers: list[nn.Module] = [nn.Conv2d(shape.channels, inputs, min(2, shape.side)), nn.GELU()]
     for stage, outputs in enumerate(shape.scaled(64, 256, 256)):
         pool = [nn.MaxPool2d(2)] if shape.side >= 3 * 2 ** (3 - stage) else []
         layers += [_convolution(inputs, outputs), *pool, nn.BatchNorm2d(outputs, momentum=0.4), nn.GELU()]

@@ -98,7 +98,7 @@ class Study:
         """Plan runs on about so many training and test images, or with None on all."""
         if self.scale == "smoke":
             images, tested = 120, 60
-        plan = make_plan(source, Options(**options, progress=self.progress), self.team)
+        plan = make_plan(source, Options(**options, penalty="none", progress=self.progress), self.team)
         splits = {"train": images, "val": tested, "test": tested}
         cuts = {
             name: (split := getattr(plan.data, name)).share((count or len(split)) / max(1, len(split)))

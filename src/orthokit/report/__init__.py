@@ -39,3 +39,16 @@ __all__ = [
     "short_origin",
     "write_page",
 ]
+# Shared with the packages above this one, and no part of the public interface.
+_INTERNAL = (
+    "Picture",
+    "Samples",
+    "Section",
+    "class_sections",
+    "inspect_model",
+    "latent_sections",
+    "map_rows",
+    "png",
+    "short_origin",
+    "write_page",
+)

@@ -38,7 +38,7 @@ def plot_confusion(labels: Tensor, predicted: Tensor, classes: Sequence[str]) ->
     rows, columns = ((values[:, None] == torch.tensor(shown)).float() for values in (labels, predicted))
     matrix, names = rows.T @ columns, [classes[index] for index in shown]
     shares = matrix / rows.sum(0).clamp_min(1)[:, None]
-    side = 2.8 + 0.22 * len(shown)
+    side = 2.8 + 0.2 * len(shown)
     figure, (axes,) = new_figure(side + 0.3, side)
     heat_map(axes, shares.sqrt(), names, names, cmap="Blues", vmin=0, vmax=1)
     for row, column in matrix.nonzero().tolist():
@@ -53,7 +53,7 @@ def plot_class_accuracy(labels: Tensor, predicted: Tensor, classes: Sequence[str
     """Draw each class's accuracy, from the lowest."""
     order, accuracies, _ = class_accuracies(labels, predicted)
     if len(order) > MOST_NAMED:
-        figure, (axes,) = new_figure(4.6, 3.4)
+        figure, (axes,) = new_figure(3.4, 3.4)
         axes.stairs(100 * accuracies.numpy(), fill=True, color=BLUE)
         axes.set(
             xlabel="Classes, from the least accurate",

@@ -28,12 +28,19 @@ def new_figure(width: float, height: float, columns: int = 1, rows: int = 1) -> 
     return figure, axes
 
 
-def label(name: str, longest: int = 22) -> str:
+def label(name: str, longest: int = 26) -> str:
     """Return a user's text as a short label, which matplotlib neither typesets nor drops from a legend."""
     name = "".join(character if character.isprintable() else " " for character in name)
     if len(name) > longest:
-        name = name[: longest // 2] + "…" + name[-(longest // 2 - 1) :]
+        name = (
+            name[: longest // 6] + "…" + name[longest // 6 + 1 - longest :]
+        )  # Long names differ at the end.
     return " " * name.startswith("_") + name.replace("$", r"\$")
+
+
+def layer_title(name: str) -> str:
+    """Return a layer's name so that it reads as one: in a ``Sequential``, it is a bare number."""
+    return "layer " * name[:1].isdigit() + name
 
 
 def heat_map(

@@ -14,6 +14,7 @@ from orthokit.analysis import LayerSummary, Survey
 from orthokit.files import new_file
 from orthokit.operators import CONVOLUTIONS
 from orthokit.report._class_plots import plot_margins, plot_mean_latents
+from orthokit.report._figures import layer_title
 from orthokit.report._page import Picture, Section, render, write_page
 from orthokit.report._plots import plot_redundancy, plot_spectra
 from orthokit.report._sections import class_sections, latent_sections
@@ -112,7 +113,7 @@ class Inspection:
             return f"{self.name} has no layer that can be measured."
         return (
             f"{self.name} has a median stable rank of {ranked[len(ranked) // 2][0]:.2g}, "
-            f"where orthogonal is 1. Its lowest is {ranked[0][0]:.2g}, in {ranked[0][1]}."
+            f"where orthogonal is 1. Its lowest is {ranked[0][0]:.2g}, in {layer_title(ranked[0][1])}."
         )
 
     def _table_sections(self) -> list[Section]:
@@ -140,7 +141,7 @@ class Inspection:
             figures["Share of variance between classes"] = f"{separation.between_share:.3f}"
             figures["Mean cosine between centroids"] = f"{separation.centroid_cosine:.3f}"
         return figures | {
-            f"Redundancy in {name}": f"{analysis.mean_off_diagonal(matrix):.3f}"
+            f"Redundancy in {layer_title(name)}": f"{analysis.mean_off_diagonal(matrix):.3f}"
             for name, matrix in self.redundancy.items()
         }
 

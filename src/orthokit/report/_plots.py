@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from orthokit.analysis import LayerSummary
-from orthokit.report._figures import BLUE, GREY, RED, heat_map, label, new_figure
+from orthokit.report._figures import BLUE, GREY, RED, heat_map, label, layer_title, new_figure
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -87,7 +87,7 @@ def plot_spectra(models: Mapping[str, Sequence[LayerSummary]]) -> "Figure":
         ):
             values = np.asarray(layers[index].spectrum)
             axes[place].plot(np.linspace(0, 100, len(values)), values / (values[0] or 1), label=label(name))
-            titles[place][label(layers[index].name)] = None
+            titles[place][label(layer_title(layers[index].name))] = None
     for one, names in zip(axes[:count], titles, strict=False):
         one.set(ylim=(0, 1.05), xticks=(0, 50, 100), yticks=(0, 0.5, 1))
         one.set_title("\n".join(names), fontsize=9)
@@ -105,7 +105,7 @@ def plot_redundancy(correlations: Mapping[str, Tensor]) -> "Figure":
     figure, axes = new_figure(1 + 3 * len(correlations), 3.2, len(correlations))
     for one, (name, matrix) in zip(axes, correlations.items(), strict=True):
         image = heat_map(one, matrix, vmin=-1, vmax=1)
-        one.set_title(label(name), fontsize=10)
+        one.set_title(label(layer_title(name)), fontsize=10)
         one.set_xlabel("Channel")
     figure.colorbar(image, ax=axes, shrink=0.8, label="Correlation")
     return figure

@@ -1,4 +1,4 @@
-"""Muon: momentum whose update is orthogonalised. Jordan and others, 2024."""
+"""Muon: momentum whose update is orthogonalised. It is Keller Jordan's."""
 
 from collections import defaultdict
 from collections.abc import Sequence

@@ -1,49 +1,59 @@
 """The optimisers and their learning-rate schedule."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.optim import SGD, AdamW, Optimizer
 
-from orthokit.heads import CodeHead
+from orthokit.heads import CodeHead, OSLHead
 from orthokit.operators import named_layers
 from orthokit.training._muon import Muon
 from orthokit.training._recipe import Recipe
 
 # At Muon's high rates, AdamW would soon undo the whitened stem and the fitted head.
-_ENDS_RATE_SHARE = 0.15
+_ENDS_RATE_SHARE, _MOST_HEAD_SHARE = 0.15, 2.0
 _STEP_DOWNS = (0.3, 0.6, 0.8)
 
 
-def make_optimizers(model: nn.Module, recipe: Recipe) -> list[Optimizer]:
+def make_optimizers(model: nn.Module, recipe: Recipe, classes: int) -> list[Optimizer]:
     """Return the recipe's optimisers, at their peak rates. Biases and normalisation weights do not decay.
 
     Each rate is a tensor on the device, so that a CUDA graph can follow the schedule.
     """
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     muon, device = recipe.optimizer == "muon", trained[0].device
-    hidden = _hidden_matrices(model) if muon else set()
+    stem, head = _ends(model)
+    matrices = [parameter for parameter in trained if parameter.ndim > 1]
+    # Muon is meant for hidden layers that mix their inputs, and leaves the others to AdamW.
+    hidden = [
+        weight for weight in matrices if muon and weight not in stem | head and min(weight.shape[:2]) > 1
+    ]
+    others = set(matrices) - set(hidden) - head
+    # Each class is in fewer batches when there are many, and so needs longer steps.
+    head_share = min(_MOST_HEAD_SHARE, _ENDS_RATE_SHARE * max(1, classes / 10) ** 0.5)
 
-    def rate(share: float = 1) -> Tensor:
-        return torch.tensor(share * recipe.rate, device=device)
+    def group(parameters: list[nn.Parameter], share: float, decay: float) -> dict[str, Any]:
+        rate = torch.tensor(recipe.rate * (share if muon else 1), device=device)
+        return {"params": parameters, "lr": rate, "weight_decay": decay}
 
     groups = [
-        {
-            "params": [parameter for parameter in trained if parameter.ndim > 1 and parameter not in hidden],
-            "lr": rate(_ENDS_RATE_SHARE if muon else 1),
-            "weight_decay": recipe.weight_decay,
-        },
-        {
-            "params": [parameter for parameter in trained if parameter.ndim <= 1],
-            "lr": rate(),
-            "weight_decay": 0.0,
-        },
+        group([weight for weight in matrices if weight in others], _ENDS_RATE_SHARE, recipe.weight_decay),
+        group(
+            [weight for weight in matrices if weight in head],
+            head_share,
+            recipe.weight_decay * (_ENDS_RATE_SHARE / head_share if muon else 1),
+        ),
+        group([parameter for parameter in trained if parameter.ndim <= 1], 1, 0.0),
     ]
     if recipe.optimizer == "sgd":
         return [SGD(groups, momentum=recipe.momentum, nesterov=recipe.momentum > 0, fused=True)]
     betas = (0.9, 0.99) if muon else (recipe.momentum, 0.999)
     optimizers: list[Optimizer] = [AdamW(groups, betas=betas, fused=True, capturable=device.type == "cuda")]
-    if matrices := [parameter for parameter in trained if parameter in hidden]:
-        optimizers.append(Muon(matrices, rate(), recipe.weight_decay, recipe.momentum))
+    if hidden:
+        optimizers.append(
+            Muon(hidden, torch.tensor(recipe.rate, device=device), recipe.weight_decay, recipe.momentum)
+        )
     return optimizers
 
 
@@ -58,9 +68,8 @@ def rate_shares(recipe: Recipe, steps: Tensor, total: int) -> Tensor:
     return torch.ones_like(done)
 
 
-def _hidden_matrices(model: nn.Module) -> set[Tensor]:
-    """Muon is meant for hidden layers that mix their inputs, and leaves the others to AdamW."""
+def _ends(model: nn.Module) -> tuple[set[nn.Parameter], set[nn.Parameter]]:
+    """Return the parameters of the first layer, and those of the heads."""
     layers = list(named_layers(model).values())
-    heads = [module for module in model.modules() if isinstance(module, CodeHead)]
-    ends = {parameter for module in (layers[0], layers[-1], *heads) for parameter in module.parameters()}
-    return {weight for weight in model.parameters() if weight.ndim > 1 and min(weight.shape[:2]) > 1} - ends
+    heads = [module for module in model.modules() if isinstance(module, CodeHead | OSLHead)] or layers[-1:]
+    return set(layers[0].parameters()), {parameter for head in heads for parameter in head.parameters()}

@@ -21,6 +21,9 @@ from orthokit.training._team import Team
 from orthokit.training.options import LOCAL, Options
 
 _PHOTO_MODEL = "resnet50.a1_in1k"
+_SWIFT_WIDTHS = {"cpu": 0.5, "cuda": 1.0}
+# Within these, the code head and the penalty measure no worse than without, for the same time.
+_MOST_CODED, _PENALISED_BELOW = 100, 1000
 _PHOTO_SIDE = 128  # Colour images at least this large are taken for photos.
 _SMALL_SIDE = 64  # Our own networks get images no larger than this, unless asked.
 
@@ -144,11 +147,15 @@ def make_plan(source: Source, options: Options, team: Team) -> Plan:
         progress=options.progress and team.leads,
     )
     data = dataclasses.replace(data, train=data.train.share(options.share))
+    options = options.with_methods(
+        code_head=name == "swift" and len(data.classes) <= _MOST_CODED,
+        penalty=name == "swift" and len(data.train) < _PENALISED_BELOW,
+    )
 
     mean, std = (entry.mean, entry.std) if entry and pretrained and white else _statistics(data.train)
     architecture = Architecture(
         name,
-        options.width or (0.5 if name == "swift" and team.device.type == "cpu" else 1.0),
+        options.width or (_SWIFT_WIDTHS[team.device.type] if name == "swift" else 1.0),
         (channels, height, width),
         len(data.classes),
         stages=stages,

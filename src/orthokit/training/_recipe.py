@@ -50,7 +50,7 @@ def make_recipe(
     mirrors: bool,
 ) -> Recipe:
     """Return the recipe for this data."""
-    count, classes, side = len(data.train), len(data.classes), min(pixels.height, pixels.width)
+    count, classes = len(data.train), len(data.classes)
     optimizer = options.optimizer if options.optimizer != "auto" else "adam" if pretrained else "muon"
     on_gpu = device.type == "cuda"
     batch_size = options.batch_size or (32 if pretrained else _batch_size(count, on_gpu))
@@ -79,8 +79,7 @@ def make_recipe(
         momentum=0.75 if optimizer == "muon" else 0.9,
         weight_decay=0.0 if pretrained else min(shrinkage / (rate * steps), strongest),
         label_smoothing=0.0 if pretrained or options.head == "ocl" else 0.2,
-        # A short run has no time to overfit, and so gains little from varied images.
-        shift=min(side // 12, round(side * min(epochs, 16) / 128)) if epochs < 24 else side // 8,
+        shift=_shift(pixels, epochs),
         flip=mirrors,
         cutout=0,
         beta={"code": DEFAULT_BETA, "ocl": 0.9}.get(options.head),
@@ -98,3 +97,9 @@ def _batch_size(count: int, on_gpu: bool) -> int:
     if on_gpu and count >= 4000:
         return 500 if count >= 20_000 else 250
     return 32 if count < 500 else 64 if count < 5000 else 128
+
+
+def _shift(pixels: PixelFormat, epochs: int) -> int:
+    """A short run has no time to overfit. Grey sets are mostly centred, and lose by long shifts."""
+    side = min(pixels.height, pixels.width)
+    return min(side // (8 if pixels.channels == 3 else 24), round(side * epochs / 128))

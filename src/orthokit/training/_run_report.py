@@ -10,7 +10,6 @@ from torch import Tensor
 from orthokit import analysis, report
 from orthokit.data import Source
 from orthokit.report import Picture, Section
-from orthokit.tables import Table
 from orthokit.training._experiment import Outcome
 from orthokit.training._plan import Plan
 from orthokit.training._statistics import accuracy_interval
@@ -50,11 +49,15 @@ def write_report(
     found = analysis.survey(outcome.model, _map_batches(plan))
     layers = analysis.summarise_layers(outcome.model, next(_map_batches(plan))[0][:1], glance=True)
     note = "Some layers' singular values, on a coarse grid. orthokit inspect measures every layer in full."
-    settings = [(name, str(value)) for name, value in plan.settings().items() if value is not None]
+    settings = (
+        f"{name}={value:.3g}" if isinstance(value, float) else f"{name}={value}"
+        for name, value in plan.settings().items()
+        if value is not None
+    )
     sections += [
         *report.latent_sections(found, classes),
         Section("Spectra", [note], [report.plot_spectra({"": layers})]),
-        Section("Options", tables=[Table(("Option", "Value"), settings)]),
+        Section("Options", code="  ".join(settings)),
     ]
     report.write_page(path, f"orthokit {'compare' if preface else 'train'} {source.name}", verdict, sections)
 

@@ -1,10 +1,12 @@
 """Intervals, and the verdict on whether one way of training beats another."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike
+
+from orthokit.errors import InputError
 
 _ERROR_RATE = 0.05
 
@@ -24,15 +26,24 @@ class Difference(NamedTuple):
         return f"{self.mean:+.2f}" + f" ± {self.reach:.2f}" * math.isfinite(self.reach)
 
 
-def paired_difference(scores: NDArray[Any], baseline: NDArray[Any], comparisons: int = 1) -> Difference:
+def paired_difference(scores: ArrayLike, baseline: ArrayLike, comparisons: int = 1) -> Difference:
     """Compare scores of shape ``(seeds,)``, or ``(seeds, images)``, that share their seeds and images.
 
     The intervals of all ``comparisons`` hold together 95% of the time (Bonferroni). Given each image's
     score, the interval allows for the luck of the test images as well as that of the seeds.
+
+    >>> difference = paired_difference([91.0, 92.2, 91.4], [90.0, 91.0, 90.6])
+    >>> str(difference), difference.verdict
+    ('+1.00 ± 0.50', 'better')
     """
     from scipy.special import stdtrit
 
-    gaps = (np.asarray(scores, float) - baseline).reshape(len(scores), -1)
+    ours, theirs = np.asarray(scores, float), np.asarray(baseline, float)
+    if ours.shape != theirs.shape or ours.ndim not in (1, 2) or not ours.size:
+        raise InputError(
+            f"Both must be (seeds,) or (seeds, images) alike, not {ours.shape} and {theirs.shape}."
+        )
+    gaps = (ours - theirs).reshape(len(ours), -1)
     seeds, images = gaps.shape
     if seeds < 2:
         return Difference(float(gaps.mean()), math.inf)

@@ -29,12 +29,12 @@ class Step:
         self._blank = -self._normaliser.shift / self._normaliser.scale
         self._augmentation = Augmentation(recipe.shift, recipe.flip, recipe.cutout)
         self._criterion, self._penalty = _criterion(model, plan), None
-        if options.penalty != "none":
+        if options.penalty not in ("none", "auto"):
             layers = options.layers.split(",") if "," in options.layers else options.layers
             self._penalty = OrthogonalityPenalty(
                 model, recipe.strength, options.penalty, layers, squared=options.squared
             )
-        self._optimizers = make_optimizers(model, recipe)
+        self._optimizers = make_optimizers(model, recipe, len(plan.data.classes))
         self._rates = [group["lr"] for optimizer in self._optimizers for group in optimizer.param_groups]
         self._peaks = torch.stack(self._rates)
         if plan.team.size > 1:

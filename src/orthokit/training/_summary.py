@@ -24,17 +24,17 @@ def summary(plan: Plan) -> list[str]:
     data, recipe, team, architecture = plan.data, plan.recipe, plan.team, plan.blueprint.architecture
     counts = data.train.labels.bincount().tolist()
     by_size = sorted(zip(data.classes, counts, strict=True), key=lambda pair: -pair[1])
-    sizes = [f"{name} {count:,}" for name, count in by_size]
-    sizes = sizes if len(sizes) <= 2 * _NAMED else [*sizes[:_NAMED], "...", *sizes[-_NAMED:]]
+    sizes = [f"{name} ({count:,})" for name, count in by_size]
+    by_class = ", ".join(sizes) if len(sizes) <= 2 * _NAMED else f"from {sizes[0]} down to {sizes[-1]}"
     _, height, width = architecture.input_shape
-    work = f"{recipe.epochs} epochs of {recipe.optimizer} in {recipe.precision}"
+    work = f"{recipe.epochs} epoch{'s' * (recipe.epochs != 1)} of {recipe.optimizer} in {recipe.precision}"
     if recipe.pretrained and not recipe.epochs:
         work = "a fitted head, with no fine-tuning"
     uneven = max(counts) >= 10 * min(counts) and not plan.options.balance
     return [
         f"{len(data.classes):,} classes: {len(data.train):,} training, {len(data.val):,} validation and "
         f"{len(data.test):,} test images.",
-        f"Training images by class: {', '.join(sizes)}." + " If rare classes matter, add --balance." * uneven,
+        f"Training images by class: {by_class}." + " If rare classes matter, add --balance." * uneven,
         f"{'Pretrained ' * recipe.pretrained}{architecture.name} at {width}×{height} on {team.device}"
         + f" and {team.size - 1} more" * (team.size > 1)
         + f": {work}.",

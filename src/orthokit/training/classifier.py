@@ -86,7 +86,7 @@ class Classifier:
         source = open_source(data)
         split = "test" if "test" in source.parts else None
         parts = [source.parts[split]] if split else list(source.parts.values())
-        labels = [self.own_labels(source, part.labels) for part in parts]
+        labels = [self._own_labels(source, part.labels) for part in parts]
         seen = None if split else seen_images(self.path)
         found, prints = [], []
         for number, chunk in self._chunks([part.images for part in parts], skip_unreadable):
@@ -113,7 +113,7 @@ class Classifier:
 
         return export_model(self.model, self.blueprint, out, overwrite=overwrite)
 
-    def own_labels(self, source: Source, labels: NDArray[Any]) -> Tensor:
+    def _own_labels(self, source: Source, labels: NDArray[Any]) -> Tensor:
         """Return the model's number for each of a source's labels."""
         index = {name: number for number, name in enumerate(self.classes)}
         if unknown := sorted({source.classes[label] for label in np.unique(labels)} - index.keys()):

@@ -31,7 +31,7 @@ from orthokit.training._run_folder import REPORT, claim
 from orthokit.training._statistics import Difference, paired_difference
 from orthokit.training._summary import summary, warnings
 from orthokit.training._team import joined, launched_processes
-from orthokit.training.options import LOCAL, Options, flag
+from orthokit.training.options import CODE_SETTINGS, LOCAL, PENALTY_SETTINGS, Options, flag
 from orthokit.training.runs import Run, train_source
 
 _LEDGER, _RESULT, _BEST = "runs.jsonl", "comparison.json", "best"
@@ -129,7 +129,7 @@ def compare(data: Data, *, seeds: int = 5, minutes: float | None = None, **optio
 def _check(options: Options, seeds: int, minutes: float | None) -> None:
     if not (isinstance(seeds, int) and seeds >= 2) or not (minutes is None or 0 < minutes < math.inf):
         raise InputError(f"--seeds must be at least 2 and --minutes positive, not {seeds} and {minutes}.")
-    for name in options.changed().keys() & SET_BY_ARMS:
+    for name in options.changed().keys() & {*SET_BY_ARMS, *CODE_SETTINGS, *PENALTY_SETTINGS}:
         raise InputError(f"compare sets {flag(name)} for each arm. Leave it out.")
     if options.epochs == 0:
         raise InputError("compare needs --epochs of at least 1.")

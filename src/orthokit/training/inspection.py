@@ -32,7 +32,7 @@ def inspect(
     """Measure each layer's spectrum, norm, condition, stable rank, orthogonality and filter similarity.
 
     Args:
-        model: A module, a run, a timm or torchvision name, or ``file.py:function``, which is run to build one.
+        model: A module, a run, a timm or torchvision name, or ``file.py:function``, which builds one.
         example: A batch for one forward pass, which shows each layer's input size. Or just its side in
             pixels. Image models need none.
         data: For a module, an ``(inputs, labels)`` pair or a loader that does not shuffle. For a run,
@@ -122,6 +122,6 @@ def _training_samples(classifier: Classifier, data: Any) -> Samples:
     split = whole_split(
         source, "train" if "train" in source.parts else next(iter(source.parts)), classifier.blueprint.pixels
     )
-    split = dataclasses.replace(split, labels=classifier.own_labels(source, split.labels.numpy()))
+    split = dataclasses.replace(split, labels=classifier._own_labels(source, split.labels.numpy()))
     loader = Loader(split, classifier.blueprint.scorer(classifier.model))
     return Samples(loader, classifier.classes, split.origins.tolist())

@@ -33,8 +33,8 @@ _REAL: dict[str, tuple[str, Callable[[float], bool]]] = {
     "share": ("above 0 and at most 1", lambda x: 0 < x <= 1),
     "width": ("above 0 and at most 16", lambda x: 0 < x <= 16),
 }
-_CODE_SETTINGS = ("codes", "code_length", "sharpness", "beta", "members")
-_PENALTY_SETTINGS = ("strength", "squared", "layers")
+CODE_SETTINGS = ("codes", "code_length", "sharpness", "beta", "members")
+PENALTY_SETTINGS = ("strength", "squared", "layers")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,8 +71,9 @@ class Options:
     size: int | None = None
     """The side of the model's square input, in pixels."""
 
-    head: Literal["linear", "code", "ocl", "osl"] = "linear"
-    """The classifier. ocl is the code head exactly as published, for --model ocl."""
+    head: Literal["auto", "linear", "code", "ocl", "osl"] = "auto"
+    """The classifier. auto is code for swift on up to 100 classes, and otherwise linear.
+    ocl is the code head exactly as published, for --model ocl."""
     codes: str = "auto"
     """The code head's family, such as hadamard, kasami or gold."""
     code_length: int | None = None
@@ -84,8 +85,8 @@ class Options:
     members: int = 1
     """Train this many networks, each on its slice of the code, and join them."""
 
-    penalty: Literal["none", "conv", "kernel", "coherence", "srip", "spectral"] = "none"
-    """The orthogonality penalty."""
+    penalty: Literal["auto", "none", "conv", "kernel", "coherence", "srip", "spectral"] = "auto"
+    """The orthogonality penalty. auto is conv for swift on under 1,000 images, and otherwise none."""
     strength: float | None = None
     """The penalty's weight in the loss."""
     squared: bool = True
@@ -148,14 +149,28 @@ class Options:
             raise InputError("--resume needs --out, the folder of the run to continue, and no --overwrite.")
         # A setting that would have no effect is a slip, and a run that ignored it would mislead.
         for name in self.changed():
-            if name in _CODE_SETTINGS and self.head != "code" and (self.head, name) != ("ocl", "beta"):
+            if (
+                name in CODE_SETTINGS
+                and self.head not in ("auto", "code")
+                and (self.head, name) != ("ocl", "beta")
+            ):
                 raise InputError(f"{flag(name)} needs --head code.")
-            if name in _PENALTY_SETTINGS and self.penalty == "none":
+            if name in PENALTY_SETTINGS and self.penalty == "none":
                 raise InputError(f"{flag(name)} needs a penalty, such as --penalty conv.")
 
     def changed(self) -> dict[str, Any]:
         """Return the options that differ from their defaults."""
         return {name: value for name, value in vars(self).items() if value != getattr(Options, name)}
+
+    def with_methods(self, *, code_head: bool, penalty: bool) -> "Options":
+        """Settle an automatic head and penalty. One of a method's own settings also switches it on."""
+        given = self.changed().keys()
+        head = "code" if code_head or given & CODE_SETTINGS else "linear"
+        kind = "conv" if penalty or given & PENALTY_SETTINGS else "none"
+        settled: dict[str, Any] = {"head": head, "penalty": kind}
+        return dataclasses.replace(
+            self, **{name: value for name, value in settled.items() if name not in given}
+        )
 
     @classmethod
     def from_keywords(cls, keywords: dict[str, Any]) -> "Options":

@@ -57,8 +57,7 @@ def test_a_recorded_step_trains_as_an_ordinary_one(tmp_path, options):
             _loop, "Replayed", lambda *arguments: made.append(Replayed(*arguments)) or made[0]
         ):
             recorded = ok.train("digits", out=tmp_path / "recorded", **options)
-        with mock.patch.object(_loop, "Replayed", lambda step, _: step):
-            ordinary = ok.train("digits", out=tmp_path / "ordinary", **options)
+        ordinary = ok.train("digits", out=tmp_path / "ordinary", graph=False, **options)
     assert made[0].graph is not None
     torch.testing.assert_close(
         *(load_file(run.path / "model.safetensors") for run in (recorded, ordinary)), rtol=1e-2, atol=1e-2

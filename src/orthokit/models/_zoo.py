@@ -57,11 +57,11 @@ def zoo_model(name: str, stages: int = 1, *, pretrained: bool) -> nn.Module:
     import timm
     from torchvision import models
 
-    if stages > 1 and not _in_timm(name):
-        raise InputError(f"--stages needs a timm model, and {name} is torchvision's.")
+    last = tuple(range(-stages, 0))
+    if stages > 1 and not _has_stages(name, last):
+        raise InputError(f"--stages {stages} needs a timm model with that many, and {name} is not one.")
     try:
         if stages > 1:
-            last = tuple(range(-stages, 0))
             return _Stages(
                 timm.create_model(name, pretrained=pretrained, features_only=True, out_indices=last)
             )
@@ -72,8 +72,6 @@ def zoo_model(name: str, stages: int = 1, *, pretrained: bool) -> nn.Module:
         # GoogLeNet is built differently with weights and without, unless told.
         same = {"aux_logits": False, "transform_input": True, "init_weights": False}
         return models.get_model(name, **same if name == "googlenet" else {})
-    except (IndexError, AssertionError) as error:
-        raise InputError(f"{name} does not have {stages} stages to pool. Use a lower --stages.") from error
     except (OSError, RuntimeError) as error:
         if not pretrained:
             raise
@@ -81,6 +79,19 @@ def zoo_model(name: str, stages: int = 1, *, pretrained: bool) -> nn.Module:
             f"Could not download the weights of {name}. Check the connection, "
             "or pass --no-pretrained to train from scratch."
         ) from error
+
+
+def _has_stages(name: str, indices: tuple[int, ...]) -> bool:
+    import timm
+
+    if not _in_timm(name):
+        return False
+    try:
+        with torch.device("meta"):
+            _Stages(timm.create_model(name, pretrained=False, features_only=True, out_indices=indices))
+    except (IndexError, AssertionError, RuntimeError):
+        return False
+    return True
 
 
 def _in_timm(name: str) -> bool:

@@ -51,7 +51,7 @@ def fit(model: nn.Module, plan: Plan, progress: Progress, offer: Offer) -> None:
     step = Step(model, plan, _gradient_weight(plan, per_epoch))
     if progress.optimizers is not None:
         step.restore(progress.optimizers)
-    run = Replayed(step, device) if device.type == "cuda" and team.size == 1 else step
+    run = Replayed(step, device) if options.graph and device.type == "cuda" and team.size == 1 else step
     scorer = Scorer(model, plan.blueprint.normaliser().to(device))
     progress.loss_sum, origin = progress.loss_sum.to(device), time.perf_counter() - progress.seconds
 

@@ -53,7 +53,9 @@ def paired_difference(scores: ArrayLike, baseline: ArrayLike, comparisons: int =
         # The noise of single answers is in both variances, and is counted with the seeds'.
         residual = gaps - by_seed[:, None] - by_image + gaps.mean()
         noise = np.square(residual).mean() / (seeds - 1) / (images - 1)
-        parts.append((max(0, by_image.var(ddof=1) / images - noise), images - 1))
+        # It is also the least that theirs can be, however closely a few seeds happen to agree.
+        of_images = max(0, by_image.var(ddof=1) / images - noise)
+        parts = [(max(noise, parts[0][0]), seeds - 1), (of_images, images - 1)]
     # Each part has its own quantile (Banerjee): with few seeds, pooled degrees of freedom promise too much.
     level = 1 - _ERROR_RATE / (2 * comparisons)
     reach = math.sqrt(sum(stdtrit(freedom, level) ** 2 * variance for variance, freedom in parts))

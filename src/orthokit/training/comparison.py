@@ -95,7 +95,7 @@ def compare(data: Data, *, seeds: int = 5, minutes: float | None = None, **optio
             print(line, file=sys.stderr)
         ledger, arms = _open_ledger(folder, plan, chosen), arms_for(plan)
         seconds = 60 * (minutes or default_minutes(len(plan.data.train))) - (time.perf_counter() - start)
-        fitted = ledger.get("budget", lambda: fit_budget(plan.near(), arms, seeds, seconds))
+        fitted = ledger.get(["budget", minutes], lambda: fit_budget(plan.near(), arms, seeds, seconds))
         if "share" in fitted:
             plan = make_plan(source, dataclasses.replace(plan.options, **fitted), team)
         plan = plan.varied(epochs=fitted["epochs"]).near()
@@ -111,13 +111,9 @@ def compare(data: Data, *, seeds: int = 5, minutes: float | None = None, **optio
             Section("", [method], [plot_differences(differences)], [_table(results)]),
             Section("The command that trains the best model", code=command),
         ]
-        local: Settings = {
-            "device": chosen.device,
-            "compile": chosen.compile,
-            "report": chosen.report,
-            "progress": False,
-        }
-        final = Options(**best, **local, out=folder / _BEST, overwrite=True)
+        final = dataclasses.replace(
+            chosen, **best, out=folder / _BEST, overwrite=True, resume=False, progress=False
+        )
         run = train_source(source, final, (_verdict(results), preface))
         if chosen.report:
             (run.path / REPORT).replace(folder / REPORT)
@@ -159,7 +155,8 @@ def _run_arms(
     with progress_bar("Comparing", len(arms) * (SEARCH_RUNS + seeds), show=progress) as advance:
 
         def trial(settings: Settings, test: bool) -> dict[str, Any]:
-            result = ledger.get([settings, test], functools.partial(_trial, plan.varied(**settings), test))
+            varied = plan.varied(**settings)
+            result = ledger.get([varied.settings(), test], functools.partial(_trial, varied, test))
             advance()
             return result
 

@@ -14,7 +14,7 @@ from typing import Any, Literal, get_args, get_origin
 from orthokit.errors import InputError
 from orthokit.limits import LARGEST_SIDE, MOST_CONFIG_BYTES
 
-LOCAL = ("out", "overwrite", "resume", "save_every", "report", "device", "compile", "progress")
+LOCAL = ("out", "overwrite", "resume", "save_every", "report", "device", "graph", "compile", "progress")
 """The options that say where and how a run is carried out, and not what it learns."""
 
 _WHOLE = {
@@ -133,6 +133,8 @@ class Options:
     """cpu, cuda or cuda:N. auto takes a GPU if there is one."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     """auto is bfloat16 where the hardware is fast at it."""
+    graph: bool = True
+    """On one GPU, replay the step from a CUDA graph."""
     compile: bool = False
     """Compile the model first. That takes up to a minute, so it pays in long runs."""
     progress: bool = True

@@ -1,19 +1,26 @@
 """All the singular values of a layer."""
 
+import functools
 import math
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from orthokit.hardware import at_least_float32
 from orthokit.operators import Action, Size, check_memory, dft_rows, distinct_frequencies, to_taps
 
-_EPSILON = torch.finfo(torch.float64).eps
-# A Gram matrix squares the condition number. Past this ratio its roots keep fewer than eight digits.
-_GRAM_RATIO = 1e-7
-_BAND_ENTRIES = 2**18
+Array = NDArray[Any]
+
+_EPSILON = np.finfo(float).eps
+# A Gram matrix squares the condition number. Past this ratio its roots keep fewer than five digits.
+_GRAM_RATIO = 1e-10
+_BAND_ENTRIES = 2**17
 
 
 @torch.no_grad()
@@ -32,10 +39,10 @@ def singular_values(layer: nn.Module, input_size: Size = (), *, exact: bool = Fa
     Sedghi, Gupta and Long, "The Singular Values of Convolutional Layers", ICLR 2019, have the unstrided case.
     """
     action = Action(layer, input_size)
-    if exact or not action.size:
-        values = _matrix_values(
-            action.matrix(torch.float64).cpu()[None] if exact else action.weight.cpu().double()[None]
-        )[0]
+    if exact:
+        values = torch.from_numpy(
+            _response_values(action.matrix(torch.float64).cpu().numpy()[None, None], (1,))[0][0]
+        )
     else:
         values, zeros = periodic_values(action)
         values = pad(values, (0, zeros))
@@ -59,34 +66,79 @@ def periodic_values(action: Action) -> tuple[Tensor, int]:
         1 if taps == 1 else size // math.gcd(size, dilation // math.gcd(stride, dilation))
         for size, stride, dilation, taps in zip(positions, strides, dilations, geometry.taps, strict=True)
     )
-    kernel = to_taps(action.weight.cpu().double(), geometry)
-    frequencies, repeats = distinct_frequencies(grid or (1,))
-    flat = kernel.reshape(math.prod(geometry.taps), -1)
+    kernel = to_taps(action.weight.cpu().double(), geometry).numpy()
+    values, repeats = _response_values(kernel if grid else kernel[None], grid or (1,))
+    values = np.sort(values.repeat(repeats, 0), None)[::-1].repeat(math.prod(positions) // math.prod(grid))
+    return torch.from_numpy(values), count - len(values)
 
-    def band_values(band: Tensor) -> Tensor:
-        rows = dft_rows(band, geometry.taps or (1,))
-        response = flat if len(flat) == 1 else torch.complex(rows.real @ flat, rows.imag @ flat)
-        return _matrix_values(response.view(-1, geometry.outputs, geometry.columns)).view(len(band), -1)
 
-    # LAPACK takes a batch one matrix at a time, and keeps to one core on matrices this small.
-    threads = torch.get_num_threads()
-    width = max(1, min(_BAND_ENTRIES // flat.shape[1], -(-len(frequencies) // threads)))
-    with ThreadPoolExecutor(threads) as pool:
-        values = torch.cat(list(pool.map(band_values, frequencies.split(width))))
-    values[values < _EPSILON * max(geometry.outputs, geometry.columns, len(flat)) * values.max()] = 0
-    ordered, order = values.flatten().sort(descending=True)
-    ordered = ordered.repeat_interleave(
-        repeats[order // values.shape[1]] * (math.prod(positions) // math.prod(grid))
+def _response_values(kernel: Array, grid: tuple[int, ...]) -> tuple[Array, Array]:
+    """Return a row of singular values for each distinct frequency, and how many frequencies it stands for.
+
+    ``kernel`` is ``(*taps, groups, rows, columns)``. The values are the roots of the eigenvalues of the
+    response's Gram matrix, which is the transform of the kernel's autocorrelation.
+    """
+    scale = np.abs(kernel).max() or 1.0
+    kernel = np.ascontiguousarray(kernel if kernel.shape[-2] <= kernel.shape[-1] else kernel.mT) / scale
+    taps, (groups, rows, columns) = kernel.shape[:-3], kernel.shape[-3:]
+    lags, (frequencies, repeats) = _autocorrelation(kernel), distinct_frequencies(grid)
+    centre = np.array(taps) - 1
+    typical = lags[tuple(centre)].max()
+
+    def transform(coefficients: Array, band: Tensor, origin: Any) -> Array:
+        if math.prod(grid) == 1:
+            return coefficients.sum(tuple(range(len(taps))))
+        factors = (
+            dft_rows(band, coefficients.shape[:-3]).numpy()
+            * np.exp(2j * np.pi * band.numpy() @ origin)[:, None]
+        )
+        flat = coefficients.reshape(factors.shape[1], -1)
+        result = np.empty((len(band), flat.shape[1]), complex)
+        result.real, result.imag = np.split(np.concatenate([factors.real, factors.imag]) @ flat, 2)
+        return result.reshape(-1, *coefficients.shape[-2:])
+
+    def band_values(band: Tensor) -> Array:
+        # The transpose has the same eigenvalues, and lies in memory as LAPACK reads it.
+        squares = np.linalg.eigvalsh(transform(lags, band, centre).mT)[:, ::-1]
+        values = np.sqrt(squares.clip(0))
+        if (coarse := squares[:, -1] <= _GRAM_RATIO * squares[:, 0].clip(typical)).any():
+            values[coarse] = np.linalg.svdvals(transform(kernel, band, centre)[coarse])
+        return values.reshape(len(band), -1)
+
+    width = min(
+        max(4, _BAND_ENTRIES // (groups * rows * columns)), -(-len(frequencies) // torch.get_num_threads())
     )
-    return ordered, count - len(ordered)
+    values = np.concatenate(_side_by_side(band_values, frequencies.split(max(1, width))))
+    values[values < _EPSILON * max(columns, math.prod(taps)) * values.max()] = 0
+    return scale * values, repeats.numpy()
 
 
-def _matrix_values(matrices: Tensor) -> Tensor:
-    """Return each matrix's singular values: from its Gram matrix, or the slow way if that is too coarse."""
-    matrices = matrices if matrices.shape[1] <= matrices.shape[2] else matrices.mT
-    squares = torch.linalg.eigvalsh(matrices @ matrices.mH).flip(1)
-    values = squares.clamp_min(0).sqrt()
-    if (coarse := ~(squares[:, -1] > _GRAM_RATIO * squares[:, 0])).any():
-        exact = torch.linalg.svdvals(matrices[coarse])
-        values[coarse] = exact * (exact > _EPSILON * matrices.shape[2] * exact[:, :1])
-    return values
+def _autocorrelation(kernel: Array) -> Array:
+    """Return ``Σ K[t + lag]·K[t]ᵀ`` for every lag, with lag zero at the centre."""
+    taps, (groups, rows, _) = kernel.shape[:-3], kernel.shape[-3:]
+    shape = (*(2 * size - 1 for size in taps), groups, rows, rows)
+    check_memory(8 * math.prod(shape), "This kernel's autocorrelation")
+    lags = np.zeros(shape)
+    for tap in np.ndindex(taps):
+        lags[tuple(slice(size - 1 - t, 2 * size - 1 - t) for size, t in zip(taps, tap, strict=True))] += (
+            kernel @ kernel[tap].mT
+        )
+    return lags
+
+
+def _side_by_side(work: Callable[[Tensor], Array], bands: tuple[Tensor, ...]) -> list[Array]:
+    """LAPACK gains little from threads on matrices this small, so each core takes its own."""
+    if len(bands) == 1:
+        return [work(bands[0])]
+    with (
+        _thread_pools().limit(limits=1, user_api="blas"),
+        ThreadPoolExecutor(torch.get_num_threads()) as pool,
+    ):
+        return list(pool.map(work, bands))
+
+
+@functools.cache
+def _thread_pools() -> Any:
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController()

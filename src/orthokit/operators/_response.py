@@ -60,14 +60,13 @@ def half_spectrum(taps: tuple[int, ...], start: int, stop: int) -> Tensor:
         grid = torch.tensor([2 * size - 1 for size in taps])
         size = math.prod(grid.tolist())
         # On a grid centred on zero and read in order, the second half mirrors the first.
-        frequency = torch.stack(torch.unravel_index(torch.arange(start, stop) + size // 2, grid.tolist()), 1)
+        frequency = _points(tuple(grid.tolist()))[size // 2 :][start:stop]
         return dft_rows((frequency - grid // 2).double() / grid, taps)
 
 
 def dft_rows(frequencies: Tensor, taps: tuple[int, ...]) -> Tensor:
     """Return the DFT matrix from ``taps`` to ``(count, axes)`` frequencies, given in turns for each tap."""
-    position = torch.stack(torch.unravel_index(torch.arange(math.prod(taps), device="cpu"), taps))
-    return torch.exp(-2j * math.pi * (frequencies @ position.double()))
+    return torch.exp(-2j * math.pi * (frequencies @ _points(taps).T.double()))
 
 
 def distinct_frequencies(grid: tuple[int, ...]) -> tuple[Tensor, Tensor]:
@@ -85,5 +84,9 @@ def distinct_frequencies(grid: tuple[int, ...]) -> tuple[Tensor, Tensor]:
             .flatten()
         )
         kept = index[index <= mirror]
-        points = torch.stack(torch.unravel_index(kept, grid), 1)
-        return points.double() / torch.tensor(grid), 1 + (kept < mirror[kept]).long()
+        return _points(grid)[kept].double() / torch.tensor(grid), 1 + (kept < mirror[kept]).long()
+
+
+def _points(shape: tuple[int, ...]) -> Tensor:
+    """Return every index into this shape, in order. ``torch.unravel_index`` would first import SymPy."""
+    return torch.cartesian_prod(*(torch.arange(size, device="cpu") for size in shape)).view(-1, len(shape))

@@ -1,4 +1,4 @@
-"""The untouched defaults, beside tuned SGD on the same network for the same time.
+"""The untouched defaults, beside other recipes that get the same time on the same network.
 
 Each of --data is a set, perhaps followed by options, as in omniglot,size=28 or cifar10,share=0.004.
 """
@@ -15,70 +15,84 @@ from orthokit.errors import Diverged
 from orthokit.training._experiment import run_experiment
 from orthokit.training._plan import make_plan
 
+SGD = {"optimizer": "sgd", "head": "linear", "penalty": "none", "init": "default"}
 # The rate, and the multiple of the default decay. The search has runs of half the length.
 SGD_SETTINGS = ((0.1, 1), (0.3, 1), (0.3, 3))
 
 
-def compare(study, entry, seeds, against_sgd):
-    data, *settings = entry.split(",")
-    options = {name: json.loads(value) for name, value in (setting.split("=") for setting in settings)}
-    plan = make_plan(open_source(data), ok.Options(progress=False, **options), study.team).near()
-
-    def train(plan):
+def run(study, plan):
+    def train():
         try:
             metrics = run_experiment(plan).metrics
         except Diverged:
-            return {"validation": 0}
+            return {"validation": 0, "accuracy": 0, "pace": float("inf"), "seconds": 0}
         return {
             "accuracy": 100 * metrics["test_accuracy"],
             "validation": metrics["validation_accuracy"],
             "seconds": metrics["seconds"],
+            "pace": metrics["seconds"] / plan.recipe.epochs,
         }
 
-    def run(**changes):
-        varied = plan.varied(**changes)
-        return study.ledger.get([plan.data.digest(), varied.settings()], lambda: train(varied))
+    return study.ledger.get([plan.data.digest(), plan.settings()], train)
 
-    def sgd(rate, decay, epochs, seed=0):
-        usual = {
-            "optimizer": "sgd",
-            "head": "linear",
-            "penalty": "none",
-            "init": "default",
-            "rate": rate,
-            "epochs": epochs,
-        }
-        return run(weight_decay=decay * plan.varied(**usual).recipe.weight_decay, seed=seed, **usual)
 
-    defaults = [run(seed=seed) for seed in seeds]
-    cells = [
-        " ".join([Path(data).stem, *settings]),
-        plan.recipe.epochs,
-        f"{mean(defaults):.2f}",
-        mean(defaults, "seconds"),
-    ]
-    if against_sgd:
-        short = max(1, plan.recipe.epochs // 2)
-        best = max(SGD_SETTINGS, key=lambda setting: sgd(*setting, short)["validation"])
-        epochs = round(
-            short
-            * mean(defaults, "seconds")
-            / min(sgd(*one, short).get("seconds", 1e9) for one in SGD_SETTINGS)
-        )
-        tuned = [sgd(*best, epochs, seed) for seed in seeds]
-        cells += [epochs, f"{mean(tuned):.2f}", mean(tuned, "seconds"), paired(defaults, tuned)]
-    row(*cells)
+def tuned_sgd(study, plan, seconds):
+    def varied(rate, decay, epochs):
+        usual = plan.varied(rate=rate, epochs=epochs, **SGD)
+        return usual.varied(weight_decay=decay * usual.recipe.weight_decay)
+
+    search = {one: run(study, varied(*one, max(1, plan.recipe.epochs // 2))) for one in SGD_SETTINGS}
+    best = max(search, key=lambda one: search[one]["validation"])
+    return f"SGD at {best[0]}", varied(*best, round(seconds / min(one["pace"] for one in search.values())))
+
+
+def other_head(study, plan, seconds):
+    head = "linear" if plan.options.head == "code" else "code"
+    return f"--head {head}", plan.varied(head=head)
+
+
+def other_penalty(study, plan, seconds):
+    varied = plan.varied(penalty="none" if plan.options.penalty == "conv" else "conv")
+    return f"--penalty {varied.options.penalty}", varied.varied(
+        epochs=round(seconds / run(study, varied)["pace"])
+    )
+
+
+RIVALS = {"sgd": tuned_sgd, "head": other_head, "penalty": other_penalty}
 
 
 def main():
     arguments = parser(__doc__)
-    arguments.add_argument("--no-sgd", action="store_true")
+    arguments.add_argument("--against", nargs="*", choices=RIVALS, default=list(RIVALS))
     arguments = arguments.parse_args()
     study = Study(arguments.log)
     print(hardware(study.team.device))
-    header("Data", "Epochs", "Defaults", "Seconds", "SGD's epochs", "SGD", "Seconds", "Difference")
+    header("Data", "Recipe", "Epochs", "Seconds", "Test accuracy", "The defaults' lead")
     for entry in arguments.data:
-        compare(study, entry, SEEDS, not arguments.no_sgd)
+        data, *settings = entry.split(",")
+        options = {name: json.loads(value) for name, value in (one.split("=") for one in settings)}
+        plan = make_plan(open_source(data), ok.Options(progress=False, **options), study.team).near()
+        defaults = [run(study, plan.varied(seed=seed)) for seed in SEEDS]
+        took = mean(defaults, "seconds")
+        row(
+            " ".join([Path(data).stem, *settings]),
+            "defaults",
+            plan.recipe.epochs,
+            took,
+            f"{mean(defaults):.2f}",
+            "",
+        )
+        for rival in arguments.against:
+            name, other = RIVALS[rival](study, plan, took)
+            runs = [run(study, other.varied(seed=seed)) for seed in SEEDS]
+            row(
+                "",
+                name,
+                other.recipe.epochs,
+                mean(runs, "seconds"),
+                f"{mean(runs):.2f}",
+                paired(defaults, runs),
+            )
 
 
 if __name__ == "__main__":

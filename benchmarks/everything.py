@@ -55,7 +55,7 @@ def code_cases(n):
         "kasami",
         lambda: codes.kasami(k),
         "sdr",
-        lambda: [sdr.kasami_code(2**k - 1, i) for i in range(2 ** (k // 2))],
+        lambda: [sdr.kasami_code(2**k - 1, i - 1) for i in range(2 ** (k // 2))],
     )
     yield (
         "gold",
@@ -304,7 +304,7 @@ def measure(job):
     Path("/proc/self/clear_refs").write_text("5")
     before, first = status("VmRSS"), seconds(job)
     peak = max(0, status("VmHWM") - before)
-    return 1000 * first if first > 2 else medians({"": job}, rounds=3, warm_up=1, least=0.02)[""], peak
+    return 1000 * first if first > 5 else medians({"": job}, rounds=3, warm_up=1, least=0.02)[""], peak
 
 
 def start_up():

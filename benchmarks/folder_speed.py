@@ -1,6 +1,7 @@
 """Training on and predicting a folder of JPEGs, beside ImageFolder with a DataLoader on the same model."""
 
 import argparse
+import functools
 import os
 import tempfile
 import threading
@@ -66,9 +67,10 @@ def compare(name, work):
         model = build(ok.load(out).blueprint.architecture)
         theirs = seconds(lambda: plain_training(model, folders[0], options["size"]))
         row(name, f"5 epochs of {trained:,}", theirs, ours, theirs / ours)
-        ours = seconds(lambda: ok.load(out, "cpu").predict(folders[1]))
         theirs = seconds(lambda: plain_prediction(model, folders[1], options["size"]))
-        row(name, f"predict {predicted:,}", theirs, ours, theirs / ours)
+        for precision in ("float32", "bfloat16"):
+            ours = seconds(functools.partial(ok.load(out, "cpu", precision).predict, folders[1]))
+            row(name, f"predict {predicted:,}, {precision}", theirs, ours, theirs / ours)
 
 
 def larger_than_memory(work):

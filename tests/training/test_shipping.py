@@ -58,6 +58,11 @@ def test_the_top_classes_come_in_order(run, photos):
     assert [one.path for one in found[-2:]] == [photos / "two/0.png"] * 2
 
 
+def test_bfloat16_keeps_two_digits(run, photos):
+    exact, halved = (ok.load(run, precision=one).probabilities(photos) for one in ("float32", "bfloat16"))
+    assert 0 < (exact - halved).abs().max() < 0.02
+
+
 def test_an_unreadable_file_costs_none_of_the_others(run, tmp_path, write_folder, capsys):
     write_folder(tmp_path, {"one": 1, "two": 2}, count=10)
     (tmp_path / "one/00.png").write_text("not a picture")

@@ -12,7 +12,7 @@ from orthokit.analysis._survey import batches_of
 from orthokit.errors import InputError
 from orthokit.isolation import observing, run_until
 
-_VALUES_KEPT = 2**24
+_VALUES_KEPT, _BAND_ENTRIES = 2**23, 2**19
 
 
 @dataclass(frozen=True)
@@ -65,15 +65,19 @@ def dissect(
     if not values:
         raise InputError("The data is empty.")
     joined = torch.cat(values)
-    thresholds = joined.kthvalue(max(1, round((1 - top) * len(joined))), 0).values[:, None, None]
+    thresholds = joined.topk(min(len(joined), round(top * len(joined)) + 1), 0).values[-1]
     both: Any = 0
     either: Any = 0
     for outputs, masks in maps():
-        for output, mask in zip(outputs, masks.flatten(2).float(), strict=True):
-            enlarged = interpolate(output[None], masks.shape[2:], mode="bilinear")[0]
-            active = (enlarged > thresholds.to(output)).flatten(1).float()
-            shared = (active @ mask.T).double()
-            both, either = both + shared, either + active.sum(1, keepdim=True) + mask.sum(1) - shared
+        size = max(1, _BAND_ENTRIES // (outputs.shape[1] * masks.shape[2:].numel()))
+        for some, own in zip(outputs.split(size), masks.split(size), strict=True):
+            enlarged = interpolate(
+                some.contiguous(memory_format=torch.channels_last), masks.shape[2:], mode="bilinear"
+            )
+            active = enlarged.movedim(1, -1).flatten(0, 2).gt_(thresholds.to(enlarged))
+            inside = own.movedim(1, -1).flatten(0, 2).float()
+            shared = (active.T @ inside).double()
+            both, either = both + shared, either + active.sum(0)[:, None] + inside.sum(0) - shared
     if not isinstance(both, Tensor):
         raise InputError(
             "Dissection reads its data twice. Pass a pair, a list or a loader, and not a generator."

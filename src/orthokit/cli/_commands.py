@@ -55,7 +55,13 @@ def train(data: str, /, *, config: Path | None = None, options: Flags = None) ->
 
 @app.command(sort_key=2)
 def predict(
-    run: Path, /, *paths: Path, top: int = 1, skip_unreadable: Switch = False, device: str = "auto"
+    run: Path,
+    /,
+    *paths: Path,
+    top: int = 1,
+    skip_unreadable: Switch = False,
+    device: str = "auto",
+    precision: Literal["float32", "bfloat16"] = "float32",
 ) -> None:
     """Classify images, and print path,label,confidence as CSV.
 
@@ -65,8 +71,9 @@ def predict(
         top: Print this many rows for each image, the likeliest class first.
         skip_unreadable: Only warn of files that cannot be read.
         device: cpu, cuda or cuda:N.
+        precision: bfloat16 is quicker where the hardware has it, with confidences good to two digits.
     """
-    predictions = ok.load(run, device).predictions(paths, top, skip_unreadable=skip_unreadable)
+    predictions = ok.load(run, device, precision).predictions(paths, top, skip_unreadable=skip_unreadable)
     writer = csv.writer(sys.stdout, lineterminator="\n")
     writer.writerow(ok.Prediction._fields)
     for path, label, confidence in predictions:

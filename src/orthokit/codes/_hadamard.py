@@ -35,8 +35,10 @@ def walsh(order: int) -> Tensor:
     """
     if order < 1 or order.bit_count() != 1:
         raise InputError(f"A Walsh matrix's order is a power of two, not {order}. Use hadamard instead.")
-    matrix = hadamard(order)
-    return matrix[(matrix.diff() != 0).sum(1).argsort()]
+    check_size(order, order)
+    # Row n is Sylvester's row at the Gray code of n, with its bits reversed.
+    bits, steps = torch.arange(order.bit_length() - 1), torch.arange(order)[:, None]
+    return hadamard_rows(order, (((steps ^ steps >> 1) >> bits & 1) << bits.flip(0)).sum(1))
 
 
 def has_hadamard(order: int) -> bool:

@@ -18,7 +18,7 @@ from orthokit.operators._layers import PRODUCTS, checked_geometry
 Size = int | Sequence[int]
 
 _MOST_BYTES = 8 * 2**30
-_BASIS_ENTRIES = 2**22
+_BASIS_ENTRIES = 2**20
 
 
 def dense_matrix(layer: nn.Module, input_size: Size = ()) -> Tensor:
@@ -75,10 +75,10 @@ class Action:
         rows, columns, device = self.output_count(), math.prod(self.input_shape), self.weight.device
         check_memory(rows * columns * dtype.itemsize, f"The {rows:,}×{columns:,} matrix of this layer")
         transposed = torch.empty(columns, rows, dtype=dtype, device=device)
+        exact = dtype if device.type == "cpu" else torch.float64  # A GPU may round float32 to ten bits.
         size = max(1, _BASIS_ENTRIES // max(rows, columns))
         for start in range(0, columns, size):
-            # float64, because a GPU may round a float32 convolution to ten bits.
-            basis = torch.zeros(min(size, columns - start), columns, dtype=torch.float64, device=device)
+            basis = torch.zeros(min(size, columns - start), columns, dtype=exact, device=device)
             basis.diagonal(start).fill_(1)
             with no_autocast(device):
                 transposed[start : start + size] = self(basis.view(-1, *self.input_shape)).flatten(1)

@@ -74,7 +74,7 @@ class Scorer(nn.Module):
         """How many images to score at once."""
         height, width = self.normaliser.size
         pixels = _CPU_BATCH_PIXELS if self.normaliser.scale.is_cpu else _GPU_BATCH_PIXELS
-        return max(4, pixels // (height * width))
+        return max(8 if height * width <= 2**17 else 1, pixels // (height * width))
 
     @torch.no_grad()
     def scores(self, chunks: Iterable[Tensor]) -> Iterator[Tensor]:

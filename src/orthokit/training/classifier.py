@@ -50,7 +50,10 @@ class Classifier:
         path: Its model file.
     """
 
-    def __init__(self, run: str | PathLike[str], device: str = "auto") -> None:
+    def __init__(self, run: str | PathLike[str], device: str = "auto", precision: str = "float32") -> None:
+        if precision not in ("float32", "bfloat16"):
+            raise InputError(f"--precision must be float32 or bfloat16, not {precision!r}.")
+        self._halved = precision == "bfloat16"
         self.path, where = model_path(run), choose_device(device)
         self.model, self.blueprint, self.options = read_model(self.path)
         self.model.to(where, memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -124,7 +127,11 @@ class Classifier:
         return torch.tensor([index.get(name, -1) for name in source.classes])[labels.astype(np.int64)]
 
     def _scores(self, pixels: Iterable[Tensor]) -> Iterator[Tensor]:
-        return self.blueprint.scorer(self.model).scores(pixels)
+        scorer = self.blueprint.scorer(self.model)
+        for chunk in pixels:
+            with torch.autocast(self.normaliser.scale.device.type, torch.bfloat16, self._halved):
+                scores = list(scorer.scores([chunk]))
+            yield from scores
 
     def _likeliest(self, chunk: Chunk, top: int) -> Iterator[Prediction]:
         paths = iter(chunk.files or itertools.repeat(None))
@@ -177,9 +184,12 @@ def _files(name: str | PathLike[str]) -> Iterable[Path]:
     return itertools.chain([first], files)
 
 
-def load(run: str | PathLike[str], device: str = "auto") -> Classifier:
-    """Load a run folder, or its ``model.safetensors`` alone. This needs no network."""
-    return Classifier(run, device)
+def load(run: str | PathLike[str], device: str = "auto", precision: str = "float32") -> Classifier:
+    """Load a run folder, or its ``model.safetensors`` alone. This needs no network.
+
+    Where the hardware has it, ``bfloat16`` predicts about twice as fast, with confidences good to two digits.
+    """
+    return Classifier(run, device, precision)
 
 
 def predict(run: str | PathLike[str], images: Inputs, top: int = 1) -> list[Prediction]:

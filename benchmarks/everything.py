@@ -22,7 +22,7 @@ from photos import write_photos
 from sklearn.cluster import KMeans
 from sklearn.metrics import calinski_harabasz_score
 from sklearn.neighbors import NearestNeighbors
-from timing import hardware, header, medians, process, row, seconds
+from timing import hardware, header, medians, memory, process, row, seconds
 from torch import nn
 
 import orthokit as ok
@@ -297,13 +297,10 @@ def measure(job):
         took, peak, _ = process(*job)
         return 1000 * took, peak
 
-    def status(name):
-        return int(Path("/proc/self/status").read_text().split(name + ":")[1].split()[0]) / 1e3
-
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
-    before, first = status("VmRSS"), seconds(job)
-    peak = max(0, status("VmHWM") - before)
+    before, first = memory("VmRSS"), seconds(job)
+    peak = max(0, memory("VmHWM") - before)
     return 1000 * first if first > 5 else medians({"": job}, rounds=3, warm_up=1, least=0.02)[""], peak
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 from photos import write_photos
-from timing import hardware, header, row, seconds
+from timing import hardware, header, memory, row, seconds
 from torch.utils.data import DataLoader
 from torchvision import datasets, transforms
 
@@ -79,7 +79,7 @@ def larger_than_memory(work):
 
     def watch():
         while True:
-            peak[0] = max(peak[0], int(Path("/proc/self/status").read_text().split("RssAnon:")[1].split()[0]))
+            peak[0] = max(peak[0], memory("RssAnon"))
             time.sleep(0.02)
 
     threading.Thread(target=watch, daemon=True).start()
@@ -90,7 +90,7 @@ def larger_than_memory(work):
         header("Decoded, GB", "Peak anonymous memory, GB", "Seconds, with decoding")
         row(
             sum(file.stat().st_size for file in Path(out).glob("orthokit/*.pixels")) / 1e9,
-            peak[0] / 1e6,
+            peak[0] / 1e3,
             took,
         )
 

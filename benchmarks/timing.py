@@ -1,10 +1,12 @@
 """Side-by-side timing, and the Markdown tables that the benchmarks print."""
 
-import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
+from contextlib import suppress
+from pathlib import Path
 
 import torch
 
@@ -37,17 +39,26 @@ def seconds(job, repeats=1):
     return (time.perf_counter() - start) / repeats
 
 
-def process(*arguments, **settings):
-    """Run Python in a new process. Return its seconds, its peak megabytes and what it printed."""
-    start = time.perf_counter()
-    with subprocess.Popen(
-        [sys.executable, *map(str, arguments)], stdout=subprocess.PIPE, text=True, **settings
-    ) as child:
-        output = child.stdout.read()
-        _, status, usage = os.wait4(child.pid, 0)
-    if status:
-        raise SystemExit(f"{arguments} failed.")
-    return time.perf_counter() - start, usage.ru_maxrss / 1e3, output
+def process(*arguments):
+    """Run Python in a new process. Return its seconds, its peak megabytes on Linux, and its output."""
+    start, peak = time.perf_counter(), 0.0
+    with tempfile.TemporaryFile("w+") as output:
+        with subprocess.Popen([sys.executable, *map(str, arguments)], stdout=output) as child:
+            # The peak that the kernel reports at exit would include this process's own.
+            while child.poll() is None:
+                peak = max(peak, memory("VmHWM", child.pid))
+                time.sleep(0.01)
+        if child.returncode:
+            raise SystemExit(f"{arguments} failed.")
+        output.seek(0)
+        return time.perf_counter() - start, peak, output.read()
+
+
+def memory(kind, pid="self"):
+    """Return one of a process's memory figures in megabytes, or 0 if the system does not tell."""
+    with suppress(OSError, IndexError):
+        return int(Path(f"/proc/{pid}/status").read_text().split(kind + ":")[1].split()[0]) * 1024 / 1e6
+    return 0.0
 
 
 def header(*titles):

@@ -61,11 +61,7 @@ def api():
         for name in sorted(module.__all__, key=str.lower):
             thing = getattr(module, name)
             own = inspect.isfunction(thing) or inspect.isclass(thing)
-            if (
-                own
-                and name not in getattr(module, "_INTERNAL", ())
-                and (module is ok or name not in ok.__all__)
-            ):
+            if own and (module is ok or name not in ok.__all__):
                 parts.append(entry(name, thing))
     return "\n\n".join(parts) + "\n"
 

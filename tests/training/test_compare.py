@@ -1,5 +1,6 @@
 import dataclasses
 import shlex
+import time
 from unittest import mock
 
 import numpy as np
@@ -10,8 +11,10 @@ from scipy import stats
 
 import orthokit as ok
 from orthokit.cli import main
-from orthokit.training import comparison
+from orthokit.training import _budget, _trials, comparison
+from orthokit.training._plan import make_plan
 from orthokit.training._statistics import accuracy_interval, paired_difference
+from orthokit.training._team import Team
 
 pytestmark = pytest.mark.usefixtures("brief_sup_walsh")
 QUICK = {"width": 0.03, "epochs": 1, "share": 0.4, "device": "cpu", "report": False, "progress": False}
@@ -83,7 +86,7 @@ def test_the_printed_command_trains_the_best_model(planted, tmp_path):
 def test_a_comparison_continues_where_it_stopped(planted):
     ledger = planted.path / "runs.jsonl"
     ledger.write_bytes(ledger.read_bytes()[:-20])
-    with mock.patch.object(comparison, "_trial", side_effect=comparison._trial) as trial:
+    with mock.patch.object(_trials, "_trial", side_effect=_trials._trial) as trial:
         again = ok.compare("digits", out=planted.path, seeds=4, **QUICK)
     assert trial.call_count == 1
     assert [arm.test_accuracy for arm in again.arms] == [arm.test_accuracy for arm in planted.arms]
@@ -99,6 +102,21 @@ def test_the_test_labels_choose_nothing(planted, tmp_path):
     )
     assert [arm.settings for arm in other.arms] == [arm.settings for arm in planted.arms]
     assert ok.load(other.best).options == ok.load(planted.best).options
+
+
+@pytest.mark.parametrize(
+    ("epoch", "minutes", "options"),
+    [
+        (1, None, {"epochs": 14}),
+        (20, 2, {"epochs": 4}),
+        (600, None, {"epochs": 1}),
+        (600, 5, {"epochs": 1, "share": 0.33}),
+    ],
+)
+def test_runs_are_cut_to_fit_and_the_default_budget_stretches(epoch, minutes, options):
+    plan = make_plan(comparison.open_source("digits"), ok.Options(), Team(torch.device("cpu")))
+    with mock.patch.object(_budget, "_pilot", return_value=_budget._Costs(15, epoch, 0)):
+        assert _budget.fit_budget(plan, {}, 5, minutes, time.perf_counter())["options"] == options
 
 
 def test_an_impossible_budget_is_refused(tmp_path):

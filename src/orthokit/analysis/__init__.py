@@ -9,8 +9,10 @@ from orthokit.analysis._redundancy import channel_correlations, mean_off_diagona
 from orthokit.analysis._retrieval import Retrieval, retrieval
 from orthokit.analysis._separation import Separation, class_separation
 from orthokit.analysis._spectrum import singular_values
-from orthokit.analysis._survey import Survey, batches_of, survey
+from orthokit.analysis._survey import Survey, survey
+from orthokit.analysis._survey import batches_of as batches_of
 
+# Other names above are shared with higher packages, and are not public.
 __all__ = [
     "Attack",
     "Dissection",
@@ -18,7 +20,6 @@ __all__ = [
     "Retrieval",
     "Separation",
     "Survey",
-    "batches_of",
     "channel_correlations",
     "class_separation",
     "dissect",
@@ -33,5 +34,3 @@ __all__ = [
     "summarise_layers",
     "survey",
 ]
-# Shared with the packages above this one, and no part of the public interface.
-_INTERNAL = ("batches_of",)

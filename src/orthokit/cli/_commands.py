@@ -121,7 +121,7 @@ def compare(
     Args:
         data: As for train.
         seeds: Runs of each arm after its search.
-        minutes: The budget. By default one for each 1,000 images, from 2.5 to 30.
+        minutes: The budget. By default it follows the data, from 2.5 to 30.
         config: A TOML file of options for every arm.
     """
     print(ok.compare(data, seeds=seeds, minutes=minutes, **vars(options or Options())))

@@ -1,11 +1,13 @@
 """Where decoded images are kept: in memory if they are few, and otherwise in a file mapped into it."""
 
+import errno
 import hashlib
 import math
 import os
 import tempfile
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -45,7 +47,8 @@ def store(images: Images, form: PixelFormat, identity: str, *, progress: bool) -
         states = [_state(path) for path in images]
         if max(len(images) * math.prod(form.shape), sum(state[0] for state in states)) >= _CACHE_FROM:
             stamps = _hashes(repr(state).encode() for state in states)
-            return _cached(images, stamps, form, identity, progress)
+            with _advice_if_unwritable():
+                return _cached(images, stamps, form, identity, progress)
     elif (
         form.white
         and images.dtype == np.uint8
@@ -77,7 +80,7 @@ def spool(blocks: Iterable[NDArray[Any]]) -> NDArray[Any]:
             break
     else:
         return np.concatenate(held)
-    with tempfile.TemporaryFile(dir=_cache_folder()) as file:
+    with _advice_if_unwritable(), tempfile.TemporaryFile(dir=_cache_folder()) as file:
         for part in (held, blocks):
             file.writelines(np.ascontiguousarray(block).data for block in part)
         file.flush()
@@ -157,6 +160,18 @@ def _cache_folder() -> Path:
     folder = Path(torch.hub.get_dir()).parent / "orthokit"
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # It holds copies of the user's images.
     return folder
+
+
+@contextmanager
+def _advice_if_unwritable() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES):
+            error.add_note(
+                "Decoded images are kept in $TORCH_HOME/orthokit. Set TORCH_HOME to a place with room."
+            )
+        raise
 
 
 def _hashes(contents: Iterable[Any]) -> Tensor:

@@ -4,10 +4,16 @@ from orthokit.init._fit_head import fit_head_
 from orthokit.init._from_data import from_data_, lsuv_
 from orthokit.init._orthogonal import orthogonal_
 from orthokit.init._projections import Projection
-from orthokit.init._sample import OnDemand
+from orthokit.init._sample import OnDemand as OnDemand
 from orthokit.init._sup_walsh import sup_walsh_
-from orthokit.init._tsne import tsne
+from orthokit.init._tsne import tsne as tsne
 
-__all__ = ["OnDemand", "Projection", "fit_head_", "from_data_", "lsuv_", "orthogonal_", "sup_walsh_", "tsne"]
-# Shared with the packages above this one, and no part of the public interface.
-_INTERNAL = ("OnDemand", "tsne")
+# Other names above are shared with higher packages, and are not public.
+__all__ = [
+    "Projection",
+    "fit_head_",
+    "from_data_",
+    "lsuv_",
+    "orthogonal_",
+    "sup_walsh_",
+]

@@ -94,9 +94,7 @@ def beta(study: Study) -> Findings:
 def latents(study: Study) -> Findings:
     """Whether each entry of a latent says that a feature belongs to a class, or does not."""
     study.depart("The signals are ours: four frequencies, random phases, and noise as strong as the signal.")
-    study.depart(
-        "The paper shows pictures. We count how often a latent's sign is that of its class's weight."
-    )
+    study.depart("The paper shows pictures. We correlate each latent with its class's code or weights.")
     random, labels = np.random.default_rng(0), np.arange(4000) % 4
     phases = (3 + 2 * labels[:, None]) * np.linspace(0, 2 * math.pi, 64) + random.uniform(
         0, 2 * math.pi, (4000, 1)
@@ -104,7 +102,12 @@ def latents(study: Study) -> Findings:
     signals = np.sin(phases) + random.normal(0, 0.5**0.5, phases.shape)
     plan = _plan(study, open_source((signals[:, None, :, None], labels)), None, 10)
     findings = Findings(
-        {"Signs that agree, %": "signs", "Variance between classes": "between", "Test accuracy": "accuracy"}
+        {
+            "Correlation": "correlation",
+            "Signs that agree, %": "signs",
+            "Variance between classes": "between",
+            "Test accuracy": "accuracy",
+        }
     )
     results = {
         arm: [
@@ -202,12 +205,14 @@ def _margin_and_memory(outcome: Outcome, plan: Plan) -> Result:
 
 def _readability(outcome: Outcome, plan: Plan) -> Result:
     found = analysis.survey(outcome.model, plan.loader(plan.data.test))
-    weights = list(to_linear(outcome.model).children())[-1].get_parameter("weight").detach().cpu().sign()
+    weights = list(to_linear(outcome.model).children())[-1].get_parameter("weight").detach().cpu()
+    pair = torch.stack([found.latents, weights[found.labels[found.rows]]])
     return {
-        "signs": 100 * (found.latents.sign() == weights[found.labels[found.rows]]).double().mean().item(),
+        "correlation": torch.cosine_similarity(*(pair - pair.mean(2, keepdim=True)).unbind()).mean().item(),
+        "signs": 100 * (pair[0].sign() == pair[1].sign()).double().mean().item(),
         "between": found.separation().between_share,
         "means": found.mean_latents.tolist(),
-        "weights": weights.tolist(),
+        "weights": weights.sign().tolist(),
     }
 
 

@@ -1,7 +1,7 @@
 """Plots, each a function that returns a matplotlib figure, and the offline page that holds them."""
 
+from orthokit.report._class_plots import map_rows as map_rows
 from orthokit.report._class_plots import (
-    map_rows,
     plot_class_accuracy,
     plot_code_correlations,
     plot_confusion,
@@ -9,21 +9,21 @@ from orthokit.report._class_plots import (
     plot_margins,
     plot_mean_latents,
 )
-from orthokit.report._figures import png
-from orthokit.report._inspection import Inspection, Samples, inspect_model, short_origin
-from orthokit.report._page import Picture, Section, write_page
+from orthokit.report._figures import png as png
+from orthokit.report._inspection import Inspection
+from orthokit.report._inspection import Samples as Samples
+from orthokit.report._inspection import inspect_model as inspect_model
+from orthokit.report._inspection import short_origin as short_origin
+from orthokit.report._page import Picture as Picture
+from orthokit.report._page import Section as Section
+from orthokit.report._page import write_page as write_page
 from orthokit.report._plots import plot_curves, plot_differences, plot_lines, plot_redundancy, plot_spectra
-from orthokit.report._sections import class_sections, latent_sections
+from orthokit.report._sections import class_sections as class_sections
+from orthokit.report._sections import latent_sections as latent_sections
 
+# Other names above are shared with higher packages, and are not public.
 __all__ = [
     "Inspection",
-    "Picture",
-    "Samples",
-    "Section",
-    "class_sections",
-    "inspect_model",
-    "latent_sections",
-    "map_rows",
     "plot_class_accuracy",
     "plot_code_correlations",
     "plot_confusion",
@@ -35,20 +35,4 @@ __all__ = [
     "plot_mean_latents",
     "plot_redundancy",
     "plot_spectra",
-    "png",
-    "short_origin",
-    "write_page",
 ]
-# Shared with the packages above this one, and no part of the public interface.
-_INTERNAL = (
-    "Picture",
-    "Samples",
-    "Section",
-    "class_sections",
-    "inspect_model",
-    "latent_sections",
-    "map_rows",
-    "png",
-    "short_origin",
-    "write_page",
-)

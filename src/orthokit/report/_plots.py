@@ -24,7 +24,7 @@ def plot_lines(panels: Mapping[str, Lines], x_label: str) -> "Figure":
 
     columns = min(3, len(panels))
     rows = math.ceil(len(panels) / columns)
-    figure, axes = new_figure(min(10, 4.8 * columns), 3 * rows, columns, rows)
+    figure, axes = new_figure(min(10, 4.8 * columns), 0.3 + 3 * rows, columns, rows)
     for one, (title, lines) in zip(axes, panels.items(), strict=False):
         for name, (x, y) in lines.items():
             one.plot(x, y, marker="o" if len(x) <= 12 else None, markersize=4, label=label(name, 45))
@@ -36,7 +36,8 @@ def plot_lines(panels: Mapping[str, Lines], x_label: str) -> "Figure":
     for unused in axes[len(panels) :]:
         unused.remove()
     if len(next(iter(panels.values()))) > 1:
-        axes[0].legend(fontsize=8, frameon=False)
+        handles = axes[0].get_legend_handles_labels()
+        figure.legend(*handles, loc="outside lower center", ncols=1 + columns, fontsize=8, frameon=False)
     return figure
 
 

@@ -12,6 +12,7 @@ Score = Callable[[Settings], list[float]]
 BASELINE = "baseline"
 SEARCH_RUNS = 5
 SET_BY_ARMS = ("head", "penalty", "init")
+_MOST_SUP_WALSH_CLASSES = 100  # Its time grows with the square of their number.
 
 
 def arms_for(plan: Plan) -> dict[str, Settings]:
@@ -19,7 +20,9 @@ def arms_for(plan: Plan) -> dict[str, Settings]:
     plain = {"head": "linear", "penalty": "none", "init": "data" if plan.recipe.pretrained else "default"}
     arms = {BASELINE: plain, "code head": plain | {"head": "code"}, "penalty": plain | {"penalty": "conv"}}
     if not plan.recipe.pretrained:
-        arms |= {"Sup-Walsh": plain | {"init": "sup-walsh"}, "data start": plain | {"init": "data"}}
+        if len(plan.data.classes) <= _MOST_SUP_WALSH_CLASSES:
+            arms["Sup-Walsh"] = plain | {"init": "sup-walsh"}
+        arms["data start"] = plain | {"init": "data"}
     return arms | {"combined": {"head": "code", "penalty": "conv", "init": "data"}}
 
 

@@ -2,7 +2,7 @@
 
 import math
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 from orthokit.data import batch_count
 from orthokit.errors import InputError
@@ -11,19 +11,55 @@ from orthokit.training._experiment import train_model
 from orthokit.training._metrics import answer
 from orthokit.training._plan import Plan
 
-_PILOT_STEPS = 8
+_PILOT_STEPS = 6
 _USABLE = 0.85  # The rest is for estimates that fall short, and for the report.
 _FEWEST_IN_A_CLASS = 5
+_LEAST_MINUTES, _MOST_MINUTES = 2.5, 30.0
 
 
-def default_minutes(images: int) -> float:
-    """Return a budget that suits the data's size."""
-    return min(30.0, max(2.5, images / 1000))
+class _Costs(NamedTuple):
+    """Seconds for all the runs of all the arms."""
+
+    fixed: float
+    epoch: float
+    scoring: float
+    """Of one image."""
 
 
-def fit_budget(plan: Plan, arms: dict[str, Settings], seeds: int, seconds: float) -> dict[str, Any]:
-    """Time a short run of each arm. Return the epochs, and perhaps the share of the images, that fit."""
-    start, data, size = time.perf_counter(), plan.data, plan.recipe.batch_size
+def fit_budget(
+    plan: Plan, arms: dict[str, Settings], seeds: int, minutes: float | None, start: float
+) -> dict[str, Any]:
+    """Return the ``options`` that fit, epochs and perhaps a share of the images, and their ``minutes``."""
+    costs, count = _pilot(plan, arms, seeds), len(plan.data.train)
+    fixed = costs.fixed + time.perf_counter() - start
+
+    def seconds(epochs: int, share: float = 1) -> float:
+        # The head is fitted to a sample of the images.
+        fitted = min(share * count, 5000 if plan.recipe.pretrained else 2000)
+        return fixed + epochs * share * costs.epoch + fitted * costs.scoring
+
+    fewest = plan.options.epochs or 1
+    usual = max(_LEAST_MINUTES, count / 1000, seconds(fewest) / _USABLE / 60 + 0.01)
+    allowed = _USABLE * 60 * (minutes or min(_MOST_MINUTES, usual))
+    wanted = plan.options.epochs or plan.varied(penalty="conv").recipe.epochs
+    least = min(1, _FEWEST_IN_A_CLASS * len(plan.data.classes) / count)
+    shares = (share for step in range(1, 99) if (share := 0.8**step) >= least)
+    for epochs, share in (
+        *((epochs, 1) for epochs in range(wanted, fewest - 1, -1)),
+        *((fewest, s) for s in shares),
+    ):
+        if seconds(epochs, share) <= allowed:
+            fewer = {"share": float(f"{share * plan.options.share:.2g}")} if share < 1 else {}
+            return {"options": {"epochs": epochs} | fewer, "minutes": seconds(epochs, share) / 60}
+    needed = math.ceil(seconds(fewest, min(1, least / 0.8)) / _USABLE / 60)
+    raise InputError(
+        f"This comparison needs at least {needed} minutes here. Raise --minutes, or lower --seeds."
+    )
+
+
+def _pilot(plan: Plan, arms: dict[str, Settings], seeds: int) -> _Costs:
+    """Time two short epochs of each arm. The second has none of the costs of starting."""
+    data, size = plan.data, plan.recipe.batch_size
     pilot = plan.with_data(
         train=data.train.share(_PILOT_STEPS * size / len(data.train)), val=data.val.take(slice(0))
     )
@@ -38,19 +74,10 @@ def fit_budget(plan: Plan, arms: dict[str, Settings], seeds: int, seconds: float
     before, some = time.perf_counter(), data.val.take(slice(2 * size))
     answer(plan.blueprint.scorer(model), some, plan.team)
     scoring = len(arms) * (time.perf_counter() - before) / len(some)
-    runs = SEARCH_RUNS + seeds + 1 / len(arms)  # The best model is trained once more, to be saved.
-    fixed = runs * (fixed + 2 * scoring * len(data.val)) + (seeds + 1 / len(arms)) * scoring * len(data.test)
-    spent = time.perf_counter() - start
-    affordable = (_USABLE * seconds - spent - fixed) / (runs * epoch)
-    wanted = plan.options.epochs or max(1, plan.varied(penalty="conv").recipe.epochs)
-    epochs = plan.options.epochs or max(1, min(wanted, math.floor(affordable)))
-    if affordable >= epochs:
-        return {"epochs": epochs}
-    least = min(1, _FEWEST_IN_A_CLASS * len(data.classes) / len(data.train))
-    if (share := affordable / epochs) < least:
-        needed = (spent + fixed + least * epochs * runs * epoch) / _USABLE / 60
-        raise InputError(
-            f"This comparison needs at least {math.ceil(needed)} minutes here. "
-            "Raise --minutes, or lower --seeds."
-        )
-    return {"epochs": epochs, "share": float(f"{share * plan.options.share:.2g}")}
+    tested = seeds + 1 / len(arms)  # The best model is trained once more, to be saved.
+    runs = SEARCH_RUNS + tested
+    return _Costs(
+        runs * (fixed + 2 * scoring * len(data.val)) + tested * scoring * len(data.test),
+        runs * (epoch + scoring * len(data.val)),
+        runs * scoring,
+    )

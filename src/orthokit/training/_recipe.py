@@ -14,7 +14,7 @@ from orthokit.training.options import Options
 
 _RATES = {"muon": 0.012, "adam": 0.005, "sgd": 0.2}
 _FINE_TUNING_RATES = {"muon": 3e-4, "adam": 1e-4, "sgd": 3e-3}
-# With fewer images in a class, fine-tuning does not beat the fitted head.
+# With fewer images in a class, the fitted head is hard to beat, and validation is too small to tell.
 _FINE_TUNE_FROM = 50
 _GPU_EPOCHS = 4  # A GPU affords this many times the epochs, and still takes seconds.
 

@@ -1,8 +1,6 @@
 """Whether each method helps on some data, against a baseline that is tuned just as much."""
 
-import base64
 import dataclasses
-import functools
 import json
 import math
 import shlex
@@ -13,44 +11,23 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from orthokit.data import Data, open_source
-from orthokit.errors import Diverged, InputError
+from orthokit.errors import InputError
 from orthokit.files import replace_files
-from orthokit.progress import progress_bar
 from orthokit.report import Section, plot_differences
 from orthokit.tables import Table
-from orthokit.training._arms import BASELINE, SEARCH_RUNS, SET_BY_ARMS, Settings, arms_for, search
-from orthokit.training._budget import default_minutes, fit_budget
-from orthokit.training._experiment import train_model
+from orthokit.training._arms import SEARCH_RUNS, SET_BY_ARMS, Settings, arms_for
+from orthokit.training._budget import fit_budget
 from orthokit.training._ledger import Ledger
-from orthokit.training._metrics import answer
 from orthokit.training._plan import Plan, make_plan
 from orthokit.training._run_folder import REPORT, claim
-from orthokit.training._statistics import Difference, paired_difference
 from orthokit.training._summary import summary, warnings
 from orthokit.training._team import joined, launched_processes
+from orthokit.training._trials import Arm, run_arms
 from orthokit.training.options import CODE_SETTINGS, LOCAL, PENALTY_SETTINGS, Options, flag
 from orthokit.training.runs import Run, train_source
 
 _LEDGER, _RESULT, _BEST = "runs.jsonl", "comparison.json", "best"
-
-
-@dataclass(frozen=True)
-class Arm:
-    """One way of training. Accuracies are means over the seeds, as fractions."""
-
-    name: str
-    settings: dict[str, Any]
-    """What its search chose."""
-    validation_accuracy: float
-    test_accuracy: float
-    difference: Difference | None
-    """From the baseline's test accuracy, in points, with its ``verdict``."""
-    seconds: float
-    diverged: int
-    """How many of its runs diverged. They count as wrong on every image."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -79,7 +56,7 @@ def compare(data: Data, *, seeds: int = 5, minutes: float | None = None, **optio
     Args:
         data: As for :func:`train`.
         seeds: Runs of each arm after its search.
-        minutes: The budget. Runs are shortened to fit. By default one for each 1,000 images, from 2.5 to 30.
+        minutes: The budget. Runs are shortened to fit. By default it follows the data, from 2.5 to 30.
         options: Those of :func:`train`, for every arm, other than ``head``, ``penalty`` and ``init``.
     """
     start, chosen = time.perf_counter(), Options.from_keywords(options)
@@ -94,13 +71,15 @@ def compare(data: Data, *, seeds: int = 5, minutes: float | None = None, **optio
         for line in (summary(plan)[:2] if chosen.progress else []) + warnings(source, plan):
             print(line, file=sys.stderr)
         ledger, arms = _open_ledger(folder, plan, chosen), arms_for(plan)
-        seconds = 60 * (minutes or default_minutes(len(plan.data.train))) - (time.perf_counter() - start)
-        fitted = ledger.get(["budget", minutes], lambda: fit_budget(plan.near(), arms, seeds, seconds))
+        budget = ledger.get(["budget", minutes], lambda: fit_budget(plan.near(), arms, seeds, minutes, start))
+        fitted = budget["options"]
+        if chosen.progress:
+            print(f"{len(arms)} arms, in about {math.ceil(budget['minutes'])} min.", file=sys.stderr)
         if "share" in fitted:
             plan = make_plan(source, dataclasses.replace(plan.options, **fitted), team)
         plan = plan.varied(epochs=fitted["epochs"]).near()
         try:
-            results, best = _run_arms(plan, arms, seeds, ledger, progress=chosen.progress)
+            results, best = run_arms(plan, arms, seeds, ledger, progress=chosen.progress)
         except KeyboardInterrupt as error:
             error.add_note(f"To continue, repeat the command with --out {shlex.quote(str(folder))}")
             raise
@@ -146,70 +125,6 @@ def _open_ledger(folder: Path, plan: Plan, options: Options) -> Ledger:
             f"{folder} compares other data or options. Choose another --out, or pass --overwrite."
         )
     return ledger
-
-
-def _run_arms(
-    plan: Plan, arms: dict[str, Settings], seeds: int, ledger: Ledger, *, progress: bool
-) -> tuple[list[Arm], Settings]:
-    """Return each arm's result, and the options of the best run by validation."""
-    with progress_bar("Comparing", len(arms) * (SEARCH_RUNS + seeds), show=progress) as advance:
-
-        def trial(settings: Settings, test: bool) -> dict[str, Any]:
-            varied = plan.varied(**settings)
-            result = ledger.get([varied.settings(), test], functools.partial(_trial, varied, test))
-            advance()
-            return result
-
-        chosen = {
-            name: search(plan, arm, lambda one: trial(one, False)["validation"]) for name, arm in arms.items()
-        }
-        # The search's own seed is left out: the choice was made on its luck.
-        numbers = range(plan.options.seed + 1, plan.options.seed + 1 + seeds)
-        runs = {name: [trial(one | {"seed": seed}, True) for seed in numbers] for name, one in chosen.items()}
-    right = {
-        name: np.stack([_unpacked(run["right"], len(plan.data.test)) for run in runs[name]]) for name in arms
-    }
-    results = [
-        Arm(
-            name,
-            chosen[name],
-            float(np.mean([run["validation"][0] for run in runs[name]])),
-            float(right[name].mean()),
-            None
-            if name == BASELINE
-            else paired_difference(100 * right[name], 100 * right[BASELINE], len(arms) - 1),
-            float(np.mean([run["seconds"] for run in runs[name]])),
-            sum(not run["right"] for run in runs[name]),
-        )
-        for name in arms
-    ]
-    leader = max(arms, key=lambda name: np.mean([run["validation"] for run in runs[name]], 0).tolist())
-    seed, _ = max(zip(numbers, runs[leader], strict=True), key=lambda pair: pair[1]["validation"])
-    return results, chosen[leader] | {"seed": seed}
-
-
-def _trial(plan: Plan, test: bool) -> dict[str, Any]:
-    try:
-        model, progress = train_model(plan)
-    except Diverged:
-        return {"validation": [0.0, -math.inf], "seconds": 0.0, "right": ""}
-    scorer = plan.blueprint.scorer(model).calibrated(plan.data.val, plan.team)
-    check = answer(scorer, plan.data.val, plan.team)
-    result = {
-        "validation": [check.right.double().mean().item(), -check.loss.mean().item()],
-        "seconds": progress.seconds,
-    }
-    if test:
-        result["right"] = base64.b64encode(
-            np.packbits(answer(scorer, plan.data.test, plan.team).right).data
-        ).decode()
-    return result
-
-
-def _unpacked(right: str, count: int) -> Any:
-    return np.unpackbits(np.frombuffer(base64.b64decode(right).ljust(count, b"\0"), np.uint8))[:count].astype(
-        float
-    )
 
 
 def _table(arms: list[Arm]) -> Table:

@@ -112,9 +112,11 @@ def compare(name, device, memory):
     jobs = {"ours": with_gradient(model, penalty), "literal": with_gradient(model, formula)}
     first_call = seconds(jobs["ours"])
     ours = torch.cat([layer.weight.grad.flatten() for layer in layers])
-    jobs["literal"]()
+    with torch.backends.cudnn.flags(enabled=False):  # Its float32 shortcuts are too coarse for a reference.
+        jobs["literal"]()
     theirs = torch.cat([layer.weight.grad.flatten() for layer in layers])
-    assert (ours - theirs).norm() < 1e-2 * theirs.norm(), "The two do not compute the same gradient."
+    gap = (ours - theirs).norm() / theirs.norm()
+    assert gap < 1e-2, f"The two gradients differ by {gap:.1%}."
     peaks = [peak_megabytes(job, model) for job in jobs.values()] if memory else ["", ""]
     if has_fast_bfloat16(device):
         jobs["ours16"] = with_gradient(model, penalty, bfloat16=True)

@@ -29,7 +29,7 @@ from orthokit.training._team import Team, choose_device
 
 DEVICE = choose_device("auto")
 # airbench's protocol: all 50,000 images, mirrored, and six views of each test image.
-RECORD = {"validation": 0, "flip": True, "tta": True, "epochs": 8}
+RECORD = {"validation": 0, "flip": True, "tta": True, "epochs": 10}
 
 
 def timed(name, train):

@@ -6,10 +6,16 @@ import torch
 from safetensors.torch import load_file
 from timm.optim.muon import Muon as TimmMuon
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import orthokit as ok
+from orthokit.data import epoch_draws, open_source
+from orthokit.models import build
 from orthokit.training import _loop, _muon
 from orthokit.training._graph import Replayed
+from orthokit.training._plan import make_plan
+from orthokit.training._step import Step
+from orthokit.training._team import Team
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -37,6 +43,33 @@ def test_muon_takes_timms_steps():
             optimizer.step()
     for one, other, before in zip(ours, theirs, start, strict=True):
         assert (one - other).norm() < 0.03 * (other - before).norm()
+
+
+@pytest.mark.parametrize(
+    "options", [{"head": "code", "penalty": "conv"}, {"optimizer": "sgd", "head": "linear"}], ids=str
+)
+def test_a_step_reads_no_value_back_and_makes_no_tensor_from_python(options, monkeypatch):
+    """Either would keep a GPU from recording it."""
+    monkeypatch.setattr(ok.CodeLoss, "_check", lambda *_: None)  # It reads values on a CPU only.
+    options = ok.Options(width=0.1, shift=1, flip=True, cutout=2, **options)
+    plan = make_plan(open_source("digits"), options, Team(torch.device("cpu")))
+    step, draws = (
+        Step(build(plan.blueprint.architecture), plan, 1),
+        epoch_draws(8, 8, 0, 1, plan.team.device)[0],
+    )
+    batch = plan.data.train.pixels(draws[:, 0]), plan.data.train.labels[:8], draws, torch.tensor(0.5)
+    step(*batch)
+    seen = set()
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args, kwargs=None):
+            seen.add(function.overloadpacket.__name__)
+            return function(*args, **kwargs or {})
+
+    with Recorder():
+        step(*batch)
+    assert "convolution_backward" in seen
+    assert not seen & {"_local_scalar_dense", "item", "nonzero", "equal", "lift_fresh"}
 
 
 @needs_gpu

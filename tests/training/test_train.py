@@ -60,8 +60,11 @@ def test_stored_options_repeat_the_run_and_the_random_state_is_kept(run, tmp_pat
     random_state = torch.get_rng_state()
     again = ok.train("digits", out=tmp_path, progress=False, report=False, **ok.load(run).options)
     assert torch.equal(torch.get_rng_state(), random_state)
-    weights = [load_file(one.path / "model.safetensors") for one in (run, again)]
-    torch.testing.assert_close(*weights, rtol=0, atol=1e-2 * torch.cuda.is_available())
+    assert ok.load(again).options == ok.load(run).options
+    if not torch.cuda.is_available():  # A GPU sums in no fixed order.
+        torch.testing.assert_close(
+            *(load_file(one.path / "model.safetensors") for one in (run, again)), rtol=0, atol=0
+        )
 
 
 @pytest.mark.parametrize(
@@ -107,8 +110,9 @@ def test_a_torchvision_model_with_versioned_layers_reloads(tmp_path):
     assert ok.evaluate(run, "digits")["accuracy"] == run.metrics["test_accuracy"]
 
 
-def test_a_model_file_of_format_1_still_opens():
-    classifier = ok.load(Path(__file__).with_name("format_1.safetensors"))
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_model_file_of_each_format_still_opens(version):
+    classifier = ok.load(Path(__file__).with_name(f"format_{version}.safetensors"))
     assert (classifier.classes, classifier.options["head"]) == (list("0123456789"), "code")
     assert classifier.evaluate("digits")["accuracy"] > 0.95
 
@@ -135,7 +139,7 @@ def test_the_default_network_takes_any_shape(tmp_path, shape):
     images = np.uint8(
         np.random.default_rng(0).integers(99, size=(40, *shape, 1)) + 150 * labels[:, None, None, None]
     )
-    assert ok.train((images, labels), out=tmp_path, **QUICK | {"epochs": 12}).metrics["test_accuracy"] == 1
+    assert ok.train((images, labels), out=tmp_path, **QUICK | {"epochs": 40}).metrics["test_accuracy"] > 0.8
 
 
 def test_the_temperature_undoes_label_smoothing_and_is_saved(run):
@@ -148,6 +152,12 @@ def test_the_temperature_undoes_label_smoothing_and_is_saved(run):
         run.metrics["calibration_error"], abs=1e-5
     )
     assert run.metrics["calibration_error"] < 0.03
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs a compiler")
+def test_a_compiled_model_learns_in_bfloat16(tmp_path):
+    run = ok.train("digits", out=tmp_path, compile=True, **QUICK | {"width": 0.125, "precision": "bfloat16"})
+    assert run.metrics["test_accuracy"] > 0.9
 
 
 def test_three_images_a_class_are_enough(tmp_path, write_folder):

@@ -12,7 +12,7 @@ from orthokit.analysis._norm import operator_norm
 from orthokit.analysis._spectrum import periodic_values
 from orthokit.errors import InputError
 from orthokit.heads import likely_examples, run
-from orthokit.isolation import observing
+from orthokit.isolation import device_of, observing
 from orthokit.operators import Action, Layer, checked_geometry, named_layers, weight_problem
 from orthokit.penalties import orthogonality_error
 
@@ -67,7 +67,7 @@ def layer_inputs(model: nn.Module, example: Any = None) -> dict[nn.Module, tuple
         for layer in convolutions:
             hooks.enter_context(layer.register_forward_pre_hook(note, with_kwargs=True))
         if example is not None:
-            run(model, example)
+            run(model, example.to(device_of(model)) if isinstance(example, Tensor) else example)
         for guess in likely_examples(model) if example is None and convolutions else ():
             try:
                 run(model, guess)

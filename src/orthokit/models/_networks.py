@@ -52,7 +52,9 @@ class _MeanAndMaximum(nn.Module):
     """Pool over all positions. The mean does better on few images, and the maximum on many."""
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return (inputs.mean((2, 3)) + inputs.amax((2, 3))) / 2
+        # amax finds its gradient by equality, which fails once a compiler recomputes bfloat16 more exactly.
+        places = inputs.flatten(2)
+        return (places.mean(2) + places.max(2).values) / 2
 
 
 def ocl(shape: Shape) -> nn.Sequential:

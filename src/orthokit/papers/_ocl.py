@@ -207,8 +207,9 @@ def _readability(outcome: Outcome, plan: Plan) -> Result:
     found = analysis.survey(outcome.model, plan.loader(plan.data.test))
     weights = list(to_linear(outcome.model).children())[-1].get_parameter("weight").detach().cpu()
     pair = torch.stack([found.latents, weights[found.labels[found.rows]]])
+    centred = pair - pair.mean(2, keepdim=True)
     return {
-        "correlation": torch.cosine_similarity(*(pair - pair.mean(2, keepdim=True)).unbind()).mean().item(),
+        "correlation": torch.cosine_similarity(centred[0], centred[1]).mean().item(),
         "signs": 100 * (pair[0].sign() == pair[1].sign()).double().mean().item(),
         "between": found.separation().between_share,
         "means": found.mean_latents.tolist(),

@@ -23,11 +23,11 @@ EXPERIMENTS = {
         "_ocl.accuracy",
         "A fixed Kasami classifier beats a learned one",
         _OCL_SETS,
-        5,
+        9,
         "96 runs of 200 epochs",
     ),
     "ocl-beta": Experiment(
-        "_ocl.beta", "β = 0.9 is the best mix of the two losses", _OCL_SETS, 4, "192 runs of 200 epochs"
+        "_ocl.beta", "β = 0.9 is the best mix of the two losses", _OCL_SETS, 6, "192 runs of 200 epochs"
     ),
     "ocl-latents": Experiment(
         "_ocl.latents", "The latents of noisy sinusoids can be read", (), 1, "12 runs of 200 epochs"
@@ -36,62 +36,62 @@ EXPERIMENTS = {
         "_ocl.ensemble",
         "Networks can each learn a slice of the code",
         ("cifar10",),
-        3,
+        8,
         "24 runs of 30 epochs",
     ),
     "ocnn-accuracy": Experiment(
         "_ocnn.accuracy",
         "Orthogonal convolutions raise accuracy",
         ("cifar100", "images"),
-        5,
+        12,
         "84 runs of 200 epochs",
     ),
     "ocnn-spectrum": Experiment(
         "_ocnn_uses.spectrum",
         "They flatten spectra and cut redundancy",
         ("cifar10",),
-        2,
+        4,
         "14 runs of 200 epochs",
     ),
     "ocnn-inpainting": Experiment(
         "_inpainting.inpainting",
         "They improve a deep image prior",
         ("photos",),
-        2,
+        1,
         "13 fits a photo, of 5,000 steps",
     ),
     "ocnn-attack": Experiment(
         "_ocnn_uses.attack",
         "They resist a black-box attack for longer",
         ("cifar10",),
-        2,
+        5,
         "14 runs of 200 epochs",
     ),
     "ocnn-retrieval": Experiment(
         "_ocnn_uses.retrieval",
         "Their features retrieve unseen classes better",
         ("omniglot", "images"),
-        2,
+        3,
         "14 runs of 200 epochs",
     ),
     "ocnn-dissection": Experiment(
         "_ocnn_uses.dissection",
         "They give more concept detectors",
         ("cifar10", "images", "concepts"),
-        2,
+        4,
         "14 runs of 200 epochs",
     ),
     "ocnn-gan": Experiment(
-        "_gan.gan", "They make a GAN better, sooner", ("cifar10",), 4, "11 runs of 50,000 steps"
+        "_gan.gan", "They make a GAN better, sooner", ("cifar10",), 3, "11 runs of 50,000 steps"
     ),
     "sup-walsh-accuracy": Experiment(
-        "_sup_walsh.accuracy", "Sup-Walsh starts learn faster", _OCL_SETS[:3], 6, "147 runs of 10 epochs"
+        "_sup_walsh.accuracy", "Sup-Walsh starts learn faster", _OCL_SETS[:3], 9, "147 runs of 10 epochs"
     ),
     "sup-walsh-embedding": Experiment(
         "_sup_walsh.embedding",
         "t-SNE is the best projection, and classes move apart",
         ("mnist",),
-        2,
+        4,
         "18 runs of 10 epochs",
     ),
 }
@@ -99,7 +99,7 @@ EXPERIMENTS = {
 
 def listing() -> str:
     """Return a line for each experiment, under a header."""
-    rows = [("Experiment", "Claim", "quick, on two cores", "paper, for a GPU")]
+    rows = [("Experiment", "Claim", "quick, on one core", "paper, for a GPU")]
     rows += [
         (name, one.claim, f"{one.quick_minutes} min", one.paper_cost) for name, one in EXPERIMENTS.items()
     ]

@@ -29,7 +29,7 @@ def arms_for(plan: Plan) -> dict[str, Settings]:
 def search(plan: Plan, arm: Settings, score: Score) -> Settings:
     """Return the best of five settings: the defaults, two other rates, another decay, another strength."""
     recipe = plan.varied(**arm).recipe
-    start = arm | {"rate": recipe.rate, "weight_decay": _rounded(recipe.weight_decay)}
+    start = arm | {"rate": _rounded(recipe.rate), "weight_decay": _rounded(recipe.weight_decay)}
     tried: list[tuple[list[float], Settings]] = []
 
     def attempt(changes: Settings) -> Settings:

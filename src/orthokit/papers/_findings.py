@@ -59,15 +59,18 @@ def values(runs: Sequence[Result], key: str) -> Any:
     return np.array([run.get(key, math.nan) for run in runs], float)
 
 
-def curves(arms: Arms, column: str, scale: float = 1) -> dict[str, tuple[list[float], list[float]]]:
-    """Return each arm's history of one column, from its first seed."""
-    return {
-        arm: (
-            [row["epoch"] for row in runs[0]["history"]],
-            [scale * row[column] for row in runs[0]["history"]],
-        )
-        for arm, runs in arms.items()
-    }
+def plot_histories(arms: Arms, watched: str) -> Any:
+    """Draw each arm's first seed: its loss, and its accuracy on the split that the loop ``watched``."""
+
+    def curves(column: str, scale: float) -> dict[str, tuple[list[float], list[float]]]:
+        histories = {arm: runs[0]["history"] for arm, runs in arms.items()}
+        return {
+            arm: ([row["epoch"] for row in rows], [scale * row[column] for row in rows])
+            for arm, rows in histories.items()
+        }
+
+    panels = {"Training loss": curves("loss", 1), f"{watched} accuracy": curves("validation_accuracy", 100)}
+    return report.plot_lines(panels, "Epoch")
 
 
 def _short(value: float) -> str:

@@ -13,7 +13,7 @@ from orthokit.data import Source, open_source
 from orthokit.heads import to_linear
 from orthokit.isolation import in_mode
 from orthokit.models import build
-from orthokit.papers._findings import Findings, curves
+from orthokit.papers._findings import Findings, plot_histories, values
 from orthokit.papers._study import Result, Study
 from orthokit.training._experiment import Outcome, train_model
 from orthokit.training._metrics import answer
@@ -66,11 +66,7 @@ def accuracy(study: Study) -> Findings:
             for arm, options in arms.items()
         }
         findings.add(source.name, results, dict(zip(arms, _ACCURACIES[source.name], strict=False)))
-        panels = {
-            "Training loss": curves(results, "loss"),
-            "Validation accuracy": curves(results, "validation_accuracy", 100),
-        }
-        findings.figures[f"{source.name}-curves"] = report.plot_lines(panels, "Epoch")
+        findings.figures[f"{source.name}-curves"] = plot_histories(results, "Validation")
     return findings
 
 
@@ -85,7 +81,7 @@ def beta(study: Study) -> Findings:
             for arm, options in (sweep | {_CONTROL: {"label_smoothing": 0.1}}).items()
         }
         findings.add(source.name, results, dict(zip(sweep, _BY_BETA[source.name], strict=True)))
-        means = [float(np.mean([run.get("validation", math.nan) for run in results[arm]])) for arm in sweep]
+        means = [values(results[arm], "validation").mean() for arm in sweep]
         panels[f"{source.name}: validation accuracy"] = {"": (_BETAS, means)}
         findings.figures["beta"] = report.plot_lines(panels, "β")
     return findings

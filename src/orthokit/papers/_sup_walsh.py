@@ -10,10 +10,10 @@ from typing import Any, get_args
 import torch
 from torch import nn
 
-from orthokit import analysis, init, report
+from orthokit import analysis, init
 from orthokit.data import Part, PixelFormat, Source, natural_format, to_pixels
 from orthokit.errors import InputError
-from orthokit.papers._findings import Findings, curves
+from orthokit.papers._findings import Findings, plot_histories
 from orthokit.papers._study import Result, Study, best_on_validation
 from orthokit.papers._sup_walsh_models import MODELS, mit_has_weights, papers_model
 from orthokit.training._experiment import Outcome, train_model
@@ -103,11 +103,7 @@ def accuracy(study: Study) -> Findings:
                 for i, arm in enumerate(("Default", "Sup-Walsh"))
             }
             findings.add(f"{name}, {source.name}", results, paper)
-            panels = {
-                "Training loss": curves(results, "loss"),
-                "Test accuracy": curves(results, "validation_accuracy", 100),
-            }
-            findings.figures[f"{source.name}-{name}"] = report.plot_lines(panels, "Epoch")
+            findings.figures[f"{source.name}-{name}"] = plot_histories(results, "Test")
     return findings
 
 

@@ -10,8 +10,8 @@ from protocol import SEEDS, Study, mean, paired, parser
 from timing import hardware, header, row
 
 import orthokit as ok
+from orthokit._core.errors import Diverged
 from orthokit.data import open_source
-from orthokit.errors import Diverged
 from orthokit.training._experiment import run_experiment
 from orthokit.training._plan import make_plan
 

@@ -9,8 +9,8 @@ from timing import hardware, header, row, seconds
 from torch import nn
 
 import orthokit as ok
+from orthokit._core.hardware import has_fast_bfloat16
 from orthokit.data import open_source
-from orthokit.hardware import has_fast_bfloat16
 from orthokit.models._networks import NETWORKS, Shape
 from orthokit.training._plan import make_plan
 from orthokit.training._team import Team

@@ -15,7 +15,7 @@ from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
 import orthokit as ok
-from orthokit.hardware import has_fast_bfloat16
+from orthokit._core.hardware import has_fast_bfloat16
 from orthokit.operators import named_layers
 
 

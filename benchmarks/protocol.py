@@ -13,9 +13,9 @@ import numpy as np
 import torch
 
 from orthokit import paired_difference
+from orthokit._core.errors import Diverged
+from orthokit._core.isolation import seeded
 from orthokit.data import Part, open_source
-from orthokit.errors import Diverged
-from orthokit.isolation import seeded
 from orthokit.training._experiment import run_experiment
 from orthokit.training._ledger import Ledger
 from orthokit.training._plan import make_plan

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from orthokit.hardware import describe
+from orthokit._core.hardware import describe
 
 
 def hardware(device="cpu"):

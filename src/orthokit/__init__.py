@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from orthokit import analysis, codes, init, report
+    from orthokit._core.errors import InputError
     from orthokit.analysis import operator_norm, singular_values
     from orthokit.codes import codebook
-    from orthokit.errors import InputError
     from orthokit.heads import (
         CodeEnsemble,
         CodeHead,
@@ -70,7 +70,7 @@ _SUBPACKAGES = ("analysis", "codes", "init", "report")
 # Searched in order, from the lightest to import to the heaviest.
 _HOMES = (
     *(
-        "errors",
+        "_core.errors",
         "training.options",
         "training._statistics",
         "codes",

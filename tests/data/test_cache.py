@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from orthokit.data import PixelFormat, _pixels, _store, open_source, to_pixels, whole_split
+from orthokit.data import PixelFormat, open_source, to_pixels, whole_split
+from orthokit.data.images import _pixels, _store
 
 FORM = PixelFormat(8, 8, 1)
 

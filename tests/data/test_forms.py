@@ -149,7 +149,7 @@ def test_inputs_past_a_limit_are_refused(tmp_path, monkeypatch):
     with pytest.raises(InputError, match="limit of 300,000,000 pixels"):
         digest(tmp_path)
     np.savez_compressed(tmp_path / "big.npz", x_train=np.zeros((100, 99, 99), np.uint8))
-    monkeypatch.setattr("orthokit.data._arrays.MOST_ARCHIVE_BYTES", 100_000)
+    monkeypatch.setattr("orthokit.data.readers._arrays.MOST_ARCHIVE_BYTES", 100_000)
     with pytest.raises(InputError, match="unpacks to"):
         open_source(tmp_path / "big.npz")
 

@@ -7,7 +7,7 @@ from sklearn.manifold import TSNE, _t_sne
 from torch import nn
 
 import orthokit as ok
-from orthokit.init import _tsne
+from orthokit.analysis import _tsne
 
 
 def sets_of(digits, count, size):

@@ -11,6 +11,8 @@ from orthokit.analysis._separation import Separation, class_separation
 from orthokit.analysis._spectrum import singular_values
 from orthokit.analysis._survey import Survey, survey
 from orthokit.analysis._survey import batches_of as batches_of
+from orthokit.analysis._tsne import principal_components as principal_components
+from orthokit.analysis._tsne import tsne as tsne
 
 # Other names above are shared with higher packages, and are not public.
 __all__ = [

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from orthokit.errors import InputError
+from orthokit._core.errors import InputError
+from orthokit._core.isolation import device_of, observing
 from orthokit.heads import scores_of
-from orthokit.isolation import device_of, observing
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
+from orthokit._core.errors import InputError
+from orthokit._core.isolation import observing, run_until
 from orthokit.analysis._survey import batches_of
-from orthokit.errors import InputError
-from orthokit.isolation import observing, run_until
 
 _VALUES_KEPT, _BAND_ENTRIES = 2**23, 2**19
 

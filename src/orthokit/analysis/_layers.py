@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
+from orthokit._core.errors import InputError
+from orthokit._core.isolation import device_of, observing
 from orthokit.analysis._norm import operator_norm
 from orthokit.analysis._spectrum import periodic_values
-from orthokit.errors import InputError
 from orthokit.heads import likely_examples, run
-from orthokit.isolation import device_of, observing
 from orthokit.operators import Action, Layer, checked_geometry, named_layers, weight_problem
 from orthokit.penalties import orthogonality_error
 

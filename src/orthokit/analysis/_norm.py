@@ -7,10 +7,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from orthokit._core.errors import InputError
+from orthokit._core.hardware import at_least_float32
+from orthokit._core.isolation import no_autocast, observable
 from orthokit.analysis._spectrum import singular_values
-from orthokit.errors import InputError
-from orthokit.hardware import at_least_float32
-from orthokit.isolation import no_autocast, observable
 from orthokit.operators import Action, Size, check_memory
 
 _DENSE_ENTRIES = 2**16

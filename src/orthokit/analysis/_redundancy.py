@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 from torch.overrides import TorchFunctionMode
 
-from orthokit.isolation import device_of, observing, run_until
+from orthokit._core.isolation import device_of, observing, run_until
 
 _RECTIFIERS = {"relu", "relu6", "leaky_relu", "hardtanh", "gelu", "silu", "mish", "elu", "hardswish"}
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from orthokit.errors import InputError
+from orthokit._core.errors import InputError
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from orthokit.hardware import at_least_float32
+from orthokit._core.hardware import at_least_float32
 from orthokit.operators import Action, Size, check_memory, dft_rows, distinct_frequencies, to_taps
 
 Array = NDArray[Any]

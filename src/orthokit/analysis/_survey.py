@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from orthokit._core.errors import InputError
+from orthokit._core.isolation import device_of, hooked, observing
 from orthokit.analysis._separation import Separation, class_separation
-from orthokit.errors import InputError
 from orthokit.heads import CodeHead, find_classifiers, scores_of
-from orthokit.isolation import device_of, hooked, observing
 from orthokit.operators import CONVOLUTIONS
 
 _BATCH_ENTRIES = 2**20

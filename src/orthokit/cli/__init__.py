@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from cyclopts import CycloptsError
 
+from orthokit._core.errors import InputError
 from orthokit.cli._commands import app
-from orthokit.errors import InputError
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

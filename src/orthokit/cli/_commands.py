@@ -11,7 +11,7 @@ from cyclopts import App, ArgumentCollection, Parameter
 from cyclopts.config import Dict
 
 import orthokit as ok
-from orthokit.files import new_file
+from orthokit._core.files import new_file
 from orthokit.training.options import Options, read_config
 
 Flags = Annotated[Options | None, Parameter(name="*")]

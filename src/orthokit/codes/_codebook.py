@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
+from orthokit._core.errors import InputError
 from orthokit.codes._families import FAMILIES
 from orthokit.codes._limits import check_size
-from orthokit.errors import InputError
 
 _SHORTEST_DEFAULT, _LONGEST_DEFAULT = 16, 512
 # ±1 codes are chosen when their smallest distance is at least this share of the best family's.

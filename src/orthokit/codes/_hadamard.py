@@ -7,8 +7,8 @@ import math
 import torch
 from torch import Tensor
 
+from orthokit._core.errors import InputError
 from orthokit.codes._limits import check_size
-from orthokit.errors import InputError
 
 
 def hadamard(order: int) -> Tensor:

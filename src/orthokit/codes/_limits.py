@@ -1,6 +1,6 @@
 """The largest set of codes that we build."""
 
-from orthokit.errors import InputError
+from orthokit._core.errors import InputError
 
 MOST_CHIPS = 2**29  # 2 GiB of float32
 

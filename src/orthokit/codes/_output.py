@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
-from orthokit.errors import InputError
+from orthokit._core.errors import InputError
 
 
 def preview(codes: Tensor) -> str:

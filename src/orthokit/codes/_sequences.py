@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from orthokit.errors import InputError
+from orthokit._core.errors import InputError
 
 _BARKER = {2: "+-", 3: "++-", 4: "++-+", 5: "+++-+", 7: "+++--+-", 11: "+++---+--+-", 13: "+++++--++-+-+"}
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from orthokit._core.errors import InputError
 from orthokit.codes._limits import check_size
-from orthokit.errors import InputError
 
 
 def m_sequence(

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from orthokit._core.errors import InputError
 from orthokit.codes._limits import check_size
-from orthokit.errors import InputError
 
 LARGEST_OPTIMISED_FRAME = 4096
 

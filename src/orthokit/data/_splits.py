@@ -12,11 +12,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from orthokit.data._decode import Failure, unreadable_error
-from orthokit.data._pixels import PixelFormat
-from orthokit.data._source import Source
-from orthokit.data._store import store
-from orthokit.errors import InputError
+from orthokit._core.errors import InputError
+from orthokit.data.images import Failure, PixelFormat, store, unreadable_error
+from orthokit.data.readers import Source, cut
 
 # More held-out images than these would cost training more than they add to the measurement.
 _HELD_OUT = {"test": (0.2, 10_000), "val": (0.1, 2_000)}
@@ -125,20 +123,6 @@ def whole_split(source: Source, name: str, form: PixelFormat) -> Split:
     if failures:
         raise unreadable_error(failures, skippable=False)
     return split
-
-
-def cut(labels: NDArray[Any], share: float) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
-    """Return the rows to keep and the rows to hold out: that share of each class, and never all of it.
-
-    The cut does not depend on the run's seed, so runs on the same data are tested on the same images.
-    scikit-learn's stratified split is no use here, as it refuses a class with one image.
-    """
-    order = np.random.RandomState(0).permutation(len(labels))  # This generator's stream never changes.
-    order = order[np.argsort(labels[order], kind="stable")]
-    rank = np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])
-    counts = np.bincount(labels)
-    held = rank < np.minimum(np.floor(counts * share + 0.5), counts - 1)[labels[order]]
-    return np.sort(order[~held]), np.sort(order[held])
 
 
 def _decode(source: Source, name: str, form: PixelFormat, progress: bool) -> tuple[Split, list[Failure]]:

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from orthokit.errors import InputError
+from orthokit._core.errors import InputError
 from orthokit.heads._code_head import CodeHead
 from orthokit.heads._osl import OSLHead
 from orthokit.heads._swap import replace, swap_classifiers

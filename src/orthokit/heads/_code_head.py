@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from orthokit._core.errors import InputError
+from orthokit._core.hardware import at_least_float32
+from orthokit._core.isolation import no_autocast
 from orthokit.codes import codebook
-from orthokit.errors import InputError
-from orthokit.hardware import at_least_float32
-from orthokit.isolation import no_autocast
 
 
 class CodeHead(nn.Module):

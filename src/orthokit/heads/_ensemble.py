@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from orthokit._core.errors import InputError
 from orthokit.codes import codebook, default_length
-from orthokit.errors import InputError
 from orthokit.heads._attach import attach_code_head
 from orthokit.heads._probe import scores_of
 

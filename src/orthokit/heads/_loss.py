@@ -6,8 +6,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from orthokit.errors import InputError
-from orthokit.hardware import at_least_float32
+from orthokit._core.errors import InputError
+from orthokit._core.hardware import at_least_float32
 from orthokit.heads._code_head import CodeHead
 from orthokit.heads._probe import scores_of
 

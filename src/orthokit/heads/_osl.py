@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from orthokit.errors import InputError
+from orthokit._core.errors import InputError
 
 
 class OSLHead(nn.Module):

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from orthokit.errors import InputError
+from orthokit._core.errors import InputError
+from orthokit._core.isolation import device_of, hold_statistics, hooked, in_mode, seeded, snapshot
 from orthokit.heads._code_head import CodeHead
 from orthokit.heads._osl import OSLHead
-from orthokit.isolation import device_of, hold_statistics, hooked, in_mode, seeded, snapshot
 from orthokit.operators import CONVOLUTIONS, LAYERS
 
 

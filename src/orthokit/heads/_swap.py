@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from orthokit.errors import InputError
+from orthokit._core.errors import InputError
+from orthokit._core.isolation import device_of, hooked, observable
 from orthokit.heads._example import likely_examples
 from orthokit.heads._probe import Classifier, find_classifiers, probing, run, scores_of
-from orthokit.isolation import device_of, hooked, observable
 from orthokit.operators import CONVOLUTIONS, check_materialised
 
 # Modules that often follow a classifier, and that a head is better without.

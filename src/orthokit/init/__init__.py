@@ -6,7 +6,6 @@ from orthokit.init._orthogonal import orthogonal_
 from orthokit.init._projections import Projection
 from orthokit.init._sample import OnDemand as OnDemand
 from orthokit.init._sup_walsh import sup_walsh_
-from orthokit.init._tsne import tsne as tsne
 
 # Other names above are shared with higher packages, and are not public.
 __all__ = [

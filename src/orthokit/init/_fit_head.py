@@ -2,12 +2,12 @@
 
 from torch import Tensor, nn
 
-from orthokit.errors import InputError
+from orthokit._core.errors import InputError
+from orthokit._core.isolation import hooked
 from orthokit.heads import CodeHead, default_sharpness, find_classifiers
 from orthokit.init._ridge import Ridge
 from orthokit.init._sample import Data, Sample, draw
 from orthokit.init._transaction import Model, transaction
-from orthokit.isolation import hooked
 from orthokit.operators import CONVOLUTIONS, Layer, stored_weight
 
 # Input entries in a batch. More would only add to the memory that activations take.

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from orthokit.errors import InputError
+from orthokit._core.errors import InputError
+from orthokit._core.isolation import hooked, run_until
 from orthokit.heads import CodeHead, find_classifiers
 from orthokit.init._fit_head import fit_classifiers, fitted_layer
 from orthokit.init._orthogonal import make_orthogonal
@@ -14,7 +15,6 @@ from orthokit.init._sample import Data, Sample, draw
 from orthokit.init._scaling import standardise
 from orthokit.init._transaction import Model, settable_layers, transaction
 from orthokit.init._whitening import whiten
-from orthokit.isolation import hooked, run_until
 from orthokit.operators import CONVOLUTIONS, Layer
 
 # Input entries in the one batch that sets the body: 256 CIFAR images, or 16 large photos.

@@ -5,8 +5,8 @@ import copy
 import torch
 from torch import Tensor, nn
 
-from orthokit.errors import InputError
-from orthokit.hardware import at_least_float32
+from orthokit._core.errors import InputError
+from orthokit._core.hardware import at_least_float32
 from orthokit.init._transaction import Model, settable_layers, transaction
 from orthokit.operators import Geometry, Layer, stored_weight
 

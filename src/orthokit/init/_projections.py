@@ -6,9 +6,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from orthokit.errors import InputError
+from orthokit._core.errors import InputError
+from orthokit.analysis import principal_components, tsne
 from orthokit.init._sample import Sample
-from orthokit.init._tsne import principal_components, tsne
 
 Projection = Literal["tsne", "pca", "umap", "one-hot", "noise"]
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from orthokit.errors import InputError
+from orthokit._core.errors import InputError
 
 
 class Ridge:

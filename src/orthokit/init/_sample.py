@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, RandomSampler, SequentialSampler
 
-from orthokit.errors import InputError
+from orthokit._core.errors import InputError
 from orthokit.heads import scores_of
 
 Data = tuple[Any, Any] | Iterable[Any]

@@ -6,8 +6,8 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor, nn
 
+from orthokit._core.isolation import BatchNorm, hooked
 from orthokit.init._transaction import is_trainable
-from orthokit.isolation import BatchNorm, hooked
 from orthokit.operators import Layer
 
 

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
+from orthokit._core.errors import InputError
+from orthokit._core.isolation import BatchNorm, in_mode
+from orthokit._core.progress import progress_bar
 from orthokit.codes import codebook, walsh
-from orthokit.errors import InputError
 from orthokit.heads import scores_of
 from orthokit.init._projections import Projection, project
 from orthokit.init._sample import Data, draw
 from orthokit.init._transaction import Model, is_trainable, transaction
-from orthokit.isolation import BatchNorm, in_mode
-from orthokit.progress import progress_bar
 
 
 class SupportNetwork(nn.Module):

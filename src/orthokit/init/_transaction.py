@@ -7,8 +7,8 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-from orthokit.errors import InputError
-from orthokit.isolation import device_of, in_mode, no_autocast, observable, seeded, snapshot
+from orthokit._core.errors import InputError
+from orthokit._core.isolation import device_of, in_mode, no_autocast, observable, seeded, snapshot
 from orthokit.operators import (
     Layer,
     check_materialised,

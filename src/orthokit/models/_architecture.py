@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from orthokit.errors import InputError
+from orthokit._core.errors import InputError
+from orthokit._core.isolation import in_mode
+from orthokit._core.limits import LARGEST_SIDE, MOST_CLASSES
 from orthokit.heads import CodeEnsemble, attach_code_head, attach_linear_head, attach_osl_head
-from orthokit.isolation import in_mode
-from orthokit.limits import LARGEST_SIDE, MOST_CLASSES
 from orthokit.models._networks import NETWORKS, Shape
 from orthokit.models._zoo import zoo_model
 

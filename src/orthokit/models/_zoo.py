@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from orthokit.errors import InputError
+from orthokit._core.errors import InputError
 from orthokit.models._networks import NETWORKS
 
 _IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)

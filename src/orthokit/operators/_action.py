@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from orthokit.errors import InputError
-from orthokit.hardware import at_least_float32
-from orthokit.isolation import in_mode, no_autocast
+from orthokit._core.errors import InputError
+from orthokit._core.hardware import at_least_float32
+from orthokit._core.isolation import in_mode, no_autocast
 from orthokit.operators._geometry import Geometry
 from orthokit.operators._layers import PRODUCTS, checked_geometry
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from orthokit.errors import InputError
+from orthokit._core.errors import InputError
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 LAYERS = (nn.Linear, *CONVOLUTIONS, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)

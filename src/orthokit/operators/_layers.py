@@ -9,8 +9,8 @@ from torch.nn.parameter import is_lazy
 from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 
-from orthokit.errors import InputError
-from orthokit.isolation import device_of, in_mode, seeded
+from orthokit._core.errors import InputError
+from orthokit._core.isolation import device_of, in_mode, seeded
 from orthokit.operators._geometry import LAYERS, Geometry, Layer
 
 PRODUCTS = {

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from orthokit import report
+from orthokit._core.tables import Table
 from orthokit.papers._study import Result
-from orthokit.tables import Table
 from orthokit.training._statistics import paired_difference
 
 Arms = Mapping[str, Sequence[Result]]

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.nn.functional import softplus
 
 from orthokit import analysis, report
+from orthokit._core.isolation import in_mode
 from orthokit.data import Split
-from orthokit.isolation import in_mode
 from orthokit.papers._findings import Findings
 from orthokit.papers._ocnn import CONVOLUTION
 from orthokit.papers._rivals import adam, tuned_arms

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from orthokit import report
+from orthokit._core.errors import InputError
 from orthokit.data import PixelFormat, fingerprints, image_files, to_pixels
-from orthokit.errors import InputError
 from orthokit.papers._findings import Findings
 from orthokit.papers._ocnn import CONVOLUTION
 from orthokit.papers._rivals import adam, tuned_arms

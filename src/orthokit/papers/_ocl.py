@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from orthokit import analysis, report
+from orthokit._core.isolation import in_mode
 from orthokit.data import Source, open_source
 from orthokit.heads import to_linear
-from orthokit.isolation import in_mode
 from orthokit.models import build
 from orthokit.papers._findings import Findings, plot_histories, values
 from orthokit.papers._study import Result, Study

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from orthokit import analysis, report
+from orthokit._core.errors import InputError
+from orthokit._core.isolation import observing, run_until
 from orthokit.data import Part, PixelFormat, Source, fingerprints, image_files, to_pixels
-from orthokit.errors import InputError
-from orthokit.isolation import observing, run_until
 from orthokit.papers._findings import Findings
 from orthokit.papers._ocnn import CONVOLUTION, PLAIN, resnet_plan, run_arms
 from orthokit.papers._study import Result, Study

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from orthokit.isolation import seeded
+from orthokit._core.isolation import seeded
 from orthokit.papers._findings import Arms
 from orthokit.papers._ocnn import CONTROL, CONVOLUTION, PLAIN
 from orthokit.papers._study import Result, Study, best_on_validation

@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 import numpy as np
 from torch import nn
 
+from orthokit._core.errors import Diverged, InputError
+from orthokit._core.isolation import seeded
 from orthokit.data import Source, open_source
-from orthokit.errors import Diverged, InputError
-from orthokit.isolation import seeded
 from orthokit.training._experiment import Outcome, run_experiment
 from orthokit.training._ledger import Ledger
 from orthokit.training._plan import Plan, make_plan

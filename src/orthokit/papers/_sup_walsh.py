@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from orthokit import analysis, init
+from orthokit._core.errors import InputError
 from orthokit.data import Part, PixelFormat, Source, natural_format, to_pixels
-from orthokit.errors import InputError
 from orthokit.papers._findings import Findings, plot_histories
 from orthokit.papers._study import Result, Study, best_on_validation
 from orthokit.papers._sup_walsh_models import MODELS, mit_has_weights, papers_model

@@ -4,7 +4,7 @@ import itertools
 
 from torch import Tensor, nn
 
-from orthokit.errors import InputError
+from orthokit._core.errors import InputError
 
 MODELS = ("mlp", "vgg19", "resnet50", "alexnet", "googlenet", "squeezenet", "mit")
 _MIT = "nvidia/mit-b0"

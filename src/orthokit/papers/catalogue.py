@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from orthokit.tables import Table
+from orthokit._core.tables import Table
 
 
 class Experiment(NamedTuple):

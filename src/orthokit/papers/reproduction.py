@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 
-from orthokit.errors import InputError
-from orthokit.files import replace_files
-from orthokit.hardware import describe
+from orthokit._core.errors import InputError
+from orthokit._core.files import replace_files
+from orthokit._core.hardware import describe
+from orthokit._core.tables import Table
 from orthokit.papers._findings import Findings
 from orthokit.papers._study import SCALES, Study
 from orthokit.papers.catalogue import EXPERIMENTS
 from orthokit.report import png
-from orthokit.tables import Table
 from orthokit.training._ledger import Ledger
 from orthokit.training._run_folder import claim
 from orthokit.training._team import joined

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from orthokit.errors import InputError
-from orthokit.hardware import at_least_float32
+from orthokit._core.errors import InputError
+from orthokit._core.hardware import at_least_float32
 from orthokit.operators import Geometry, checked_geometry
 from orthokit.penalties._evaluate import Formula, evaluate
 from orthokit.penalties._graphs import evaluate_quickly

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from orthokit.hardware import at_least_float32, has_fast_bfloat16
-from orthokit.isolation import no_autocast
+from orthokit._core.hardware import at_least_float32, has_fast_bfloat16
+from orthokit._core.isolation import no_autocast
 from orthokit.operators import Geometry, from_taps, to_taps
 from orthokit.penalties._fourier import fourier_errors
 from orthokit.penalties._rivals import RIVALS

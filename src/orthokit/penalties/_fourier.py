@@ -17,7 +17,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from orthokit.hardware import at_least_float32
+from orthokit._core.hardware import at_least_float32
 from orthokit.operators import half_spectrum
 from orthokit.penalties._products import multiply
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from orthokit.errors import InputError
+from orthokit._core.errors import InputError
 from orthokit.operators import Geometry, Layer, weight_parameters
 from orthokit.penalties import _optimizer
 from orthokit.penalties._autograd import total_error

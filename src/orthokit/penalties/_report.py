@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from orthokit.tables import Table
+from orthokit._core.tables import Table
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 
 from torch import nn
 
-from orthokit.errors import InputError
+from orthokit._core.errors import InputError
 from orthokit.operators import (
     CONVOLUTIONS,
     Geometry,

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from orthokit.init import tsne
+from orthokit.analysis import tsne
 from orthokit.report._figures import BLUE, GREY, MOST_NAMED, RED, heat_map, label, new_figure
 
 if TYPE_CHECKING:

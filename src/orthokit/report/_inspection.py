@@ -10,15 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from orthokit import analysis
+from orthokit._core.files import new_file
+from orthokit._core.tables import Table
 from orthokit.analysis import LayerSummary, Survey
-from orthokit.files import new_file
 from orthokit.operators import CONVOLUTIONS
 from orthokit.report._class_plots import plot_margins, plot_mean_latents
 from orthokit.report._figures import layer_title
 from orthokit.report._page import Picture, Section, render, write_page
 from orthokit.report._plots import plot_redundancy, plot_spectra
 from orthokit.report._sections import class_sections, latent_sections
-from orthokit.tables import Table
 
 _FIGURES = {
     "norm": "Norm",

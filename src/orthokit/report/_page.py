@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from orthokit.files import replace_files
+from orthokit._core.files import replace_files
+from orthokit._core.tables import Table
 from orthokit.report._figures import png
-from orthokit.tables import Table
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from orthokit._core.tables import Table
 from orthokit.analysis import Survey
 from orthokit.report._class_plots import (
     MAP_CLASSES,
@@ -15,7 +16,6 @@ from orthokit.report._class_plots import (
 )
 from orthokit.report._figures import MOST_NAMED
 from orthokit.report._page import Section
-from orthokit.tables import Table
 
 _LISTED = 12
 

@@ -4,8 +4,8 @@ import math
 import time
 from typing import Any, NamedTuple
 
+from orthokit._core.errors import InputError
 from orthokit.data import batch_count
-from orthokit.errors import InputError
 from orthokit.training._arms import SEARCH_RUNS, Settings
 from orthokit.training._experiment import train_model
 from orthokit.training._metrics import answer

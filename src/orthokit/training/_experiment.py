@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from orthokit import init
+from orthokit._core.isolation import seeded
 from orthokit.heads import CodeEnsemble
-from orthokit.isolation import seeded
 from orthokit.models import build
 from orthokit.training._loop import Progress, Row, fit
 from orthokit.training._metrics import Answers, answer

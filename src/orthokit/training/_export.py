@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
-from orthokit.errors import InputError
-from orthokit.files import new_file, replace_files
+from orthokit._core.errors import InputError
+from orthokit._core.files import new_file, replace_files
 from orthokit.heads import to_linear
 from orthokit.training._plan import Blueprint
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from orthokit.errors import InputError
+from orthokit._core.errors import InputError
 from orthokit.training._team import Team
 
 

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from orthokit._core.errors import Diverged, InputError
+from orthokit._core.isolation import hold_statistics, reseed
+from orthokit._core.progress import progress_bar
 from orthokit.data import Split, batch_count, epoch_draws, read_ahead
-from orthokit.errors import Diverged, InputError
-from orthokit.isolation import hold_statistics, reseed
-from orthokit.progress import progress_bar
 from orthokit.training._graph import Replayed
 from orthokit.training._metrics import Scorer, answer
 from orthokit.training._optimizers import rate_shares

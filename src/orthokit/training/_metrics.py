@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, pad
 
+from orthokit._core.isolation import in_mode
 from orthokit.data import Normaliser, Split
 from orthokit.heads import scores_of
-from orthokit.isolation import in_mode
 from orthokit.training._team import Team
 
 _CPU_BATCH_PIXELS, _GPU_BATCH_PIXELS = 2**17, 2**21

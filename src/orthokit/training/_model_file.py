@@ -10,9 +10,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import nn
 
+from orthokit._core.errors import InputError
+from orthokit._core.isolation import seeded
 from orthokit.data import PixelFormat
-from orthokit.errors import InputError
-from orthokit.isolation import seeded
 from orthokit.models import Architecture, build
 from orthokit.training._plan import Blueprint
 

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from orthokit._core.errors import InputError
+from orthokit._core.isolation import device_of
 from orthokit.codes import codebook
 from orthokit.data import Dataset, Normaliser, PixelFormat, Source, Split, decode_splits, natural_format
-from orthokit.errors import InputError
 from orthokit.heads import default_sharpness, joint_length
 from orthokit.init import OnDemand
-from orthokit.isolation import device_of
 from orthokit.models import NETWORKS, Architecture, zoo_entry
 from orthokit.training._metrics import Loader, Scorer
 from orthokit.training._recipe import Recipe, make_recipe

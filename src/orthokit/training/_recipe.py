@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
+from orthokit._core.hardware import has_fast_bfloat16
 from orthokit.data import Dataset, PixelFormat, batch_count
-from orthokit.hardware import has_fast_bfloat16
 from orthokit.heads import DEFAULT_BETA
 from orthokit.penalties import DEFAULT_STRENGTHS
 from orthokit.training.options import Options

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from orthokit.errors import InputError
-from orthokit.files import replace_files
+from orthokit._core.errors import InputError
+from orthokit._core.files import replace_files
 from orthokit.training._loop import Progress
 
 _VERSION = 1

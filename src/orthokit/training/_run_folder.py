@@ -15,9 +15,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 from torch import Tensor
 
+from orthokit._core.errors import InputError
+from orthokit._core.files import replace_files
 from orthokit.data import Dataset
-from orthokit.errors import InputError
-from orthokit.files import replace_files
 from orthokit.training._experiment import Outcome
 from orthokit.training._model_file import model_bytes
 from orthokit.training._plan import Plan

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from orthokit.errors import InputError
+from orthokit._core.errors import InputError
 
 _ERROR_RATE = 0.05
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, distributed, nn
 
-from orthokit.errors import InputError
+from orthokit._core.errors import InputError
 
 Value = TypeVar("Value")
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from orthokit.errors import Diverged
-from orthokit.progress import progress_bar
+from orthokit._core.errors import Diverged
+from orthokit._core.progress import progress_bar
 from orthokit.training._arms import BASELINE, SEARCH_RUNS, Settings, search
 from orthokit.training._experiment import train_model
 from orthokit.training._ledger import Ledger

@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from orthokit._core.errors import InputError
 from orthokit.data import (
     Chunk,
     Data,
@@ -23,7 +24,6 @@ from orthokit.data import (
     read_ahead,
     unreadable_error,
 )
-from orthokit.errors import InputError
 from orthokit.training._metrics import Answers
 from orthokit.training._model_file import read_model
 from orthokit.training._run_folder import model_path, seen_images

@@ -11,11 +11,11 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from orthokit._core.errors import InputError
+from orthokit._core.files import replace_files
+from orthokit._core.tables import Table
 from orthokit.data import Data, open_source
-from orthokit.errors import InputError
-from orthokit.files import replace_files
 from orthokit.report import Section, plot_differences
-from orthokit.tables import Table
 from orthokit.training._arms import SEARCH_RUNS, SET_BY_ARMS, Settings, arms_for
 from orthokit.training._budget import fit_budget
 from orthokit.training._ledger import Ledger

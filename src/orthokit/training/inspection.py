@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from orthokit._core.errors import InputError
+from orthokit._core.isolation import device_of, seeded
 from orthokit.data import open_source, whole_split
-from orthokit.errors import InputError
-from orthokit.isolation import device_of, seeded
 from orthokit.models import NETWORKS, Shape, zoo_entry, zoo_model
 from orthokit.report import Inspection, Samples, inspect_model
 from orthokit.training._metrics import Loader

@@ -11,8 +11,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
-from orthokit.errors import InputError
-from orthokit.limits import LARGEST_SIDE, MOST_CONFIG_BYTES
+from orthokit._core.errors import InputError
+from orthokit._core.limits import LARGEST_SIDE, MOST_CONFIG_BYTES
 
 LOCAL = ("out", "overwrite", "resume", "save_every", "report", "device", "graph", "compile", "progress")
 """The options that say where and how a run is carried out, and not what it learns."""

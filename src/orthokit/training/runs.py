@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from orthokit._core.errors import InputError
 from orthokit.data import Data, Source, open_source
-from orthokit.errors import InputError
 from orthokit.training._experiment import run_experiment
 from orthokit.training._model_file import read_model
 from orthokit.training._plan import make_plan

@@ -6,13 +6,13 @@ from typing import Any
 
 from torch.utils.data import Dataset
 
-from orthokit.data._arrays import read_arrays, read_npz
-from orthokit.data._datasets import read_dataset
-from orthokit.data._folders import read_folder
-from orthokit.data._named import NAMES, read_named
-from orthokit.data._source import Source
-from orthokit.data._tables import TABLE_SUFFIXES, read_table
-from orthokit.errors import InputError
+from orthokit._core.errors import InputError
+from orthokit.data.readers._arrays import read_arrays, read_npz
+from orthokit.data.readers._datasets import read_dataset
+from orthokit.data.readers._folders import read_folder
+from orthokit.data.readers._named import NAMES, read_named
+from orthokit.data.readers._source import Source
+from orthokit.data.readers._tables import TABLE_SUFFIXES, read_table
 
 Data = str | PathLike[str] | tuple[Any, Any] | Dataset[Any] | Source
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from orthokit.errors import InputError
+from orthokit._core.errors import InputError
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
 

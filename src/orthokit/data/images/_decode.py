@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from orthokit.errors import InputError
-from orthokit.limits import MOST_PIXELS
+from orthokit._core.errors import InputError
+from orthokit._core.limits import MOST_PIXELS
 
 Failure = tuple[Path, str]
 """A file that cannot be read, and the reason."""

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from orthokit.errors import InputError
+from orthokit._core.errors import InputError
 
 
 def replace_files(contents: Mapping[Path, bytes | memoryview]) -> None:

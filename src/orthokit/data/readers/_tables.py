@@ -10,10 +10,10 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from orthokit.data._folders import is_image_name
-from orthokit.data._source import SPLITS, Source, source_of_files
-from orthokit.errors import InputError
-from orthokit.limits import MOST_TABLE_BYTES
+from orthokit._core.errors import InputError
+from orthokit._core.limits import MOST_TABLE_BYTES
+from orthokit.data.readers._folders import is_image_name
+from orthokit.data.readers._source import SPLITS, Source, source_of_files
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
 

@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from orthokit.data._source import Part, Source, source_of_files
-from orthokit.data._splits import cut
-from orthokit.errors import InputError
+from orthokit._core.errors import InputError
+from orthokit.data.readers._source import Part, Source, cut, source_of_files
 
 _TORCHVISION = {
     "mnist": "MNIST",

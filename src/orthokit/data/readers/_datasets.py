@@ -10,12 +10,19 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch.utils.data import Dataset, IterableDataset, Subset
 
-from orthokit.data._arrays import as_array, read_arrays
-from orthokit.data._decode import as_seen, upright_shape
-from orthokit.data._pixels import PixelFormat, channels_last, median_format, resized, shared_tensor
-from orthokit.data._source import Source
-from orthokit.data._store import spool
-from orthokit.errors import InputError
+from orthokit._core.errors import InputError
+from orthokit.data.images import (
+    PixelFormat,
+    as_seen,
+    channels_last,
+    median_format,
+    resized,
+    shared_tensor,
+    spool,
+    upright_shape,
+)
+from orthokit.data.readers._arrays import as_array, read_arrays
+from orthokit.data.readers._source import Source
 
 _ITEMS_MEASURED = 32
 _LARGEST_HELD_SIDE = 512

@@ -15,8 +15,8 @@ from PIL import Image
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from orthokit.data._decode import Failure, as_seen, for_each_image, unreadable_error, upright_shape
-from orthokit.errors import InputError
+from orthokit._core.errors import InputError
+from orthokit.data.images._decode import Failure, as_seen, for_each_image, unreadable_error, upright_shape
 
 Images = list[Path] | NDArray[Any]
 

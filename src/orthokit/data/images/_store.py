@@ -17,9 +17,9 @@ from filelock import FileLock
 from numpy.typing import NDArray
 from torch import Tensor
 
-from orthokit.data._decode import Failure
-from orthokit.data._pixels import Images, PixelFormat, pixel_chunks, shared_tensor
-from orthokit.progress import progress_bar
+from orthokit._core.progress import progress_bar
+from orthokit.data.images._decode import Failure
+from orthokit.data.images._pixels import Images, PixelFormat, pixel_chunks, shared_tensor
 
 # Below this many bytes, of files and of pixels, decoding again is quick and leaves no copy behind.
 _CACHE_FROM = 2**28

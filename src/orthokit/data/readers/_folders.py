@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from orthokit.data._source import SPLITS, Source, source_of_files
-from orthokit.errors import InputError
+from orthokit._core.errors import InputError
+from orthokit.data.readers._source import SPLITS, Source, source_of_files
 
 SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif", ".tif", ".tiff", ".bmp", ".gif"),

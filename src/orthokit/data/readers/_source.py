@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from orthokit.data._pixels import Images
-from orthokit.errors import InputError
-from orthokit.limits import MOST_CLASSES
+from orthokit._core.errors import InputError
+from orthokit._core.limits import MOST_CLASSES
+from orthokit.data.images import Images
 
 SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -75,3 +75,17 @@ def _order(pair: tuple[str, Path]) -> tuple[str, tuple[str, ...], str]:
     """As a walk meets them: a folder's own files come before those of its folders."""
     name, path = pair
     return name, path.parts[:-1], path.name
+
+
+def cut(labels: NDArray[Any], share: float) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """Return the rows to keep and the rows to hold out: that share of each class, and never all of it.
+
+    The cut does not depend on the run's seed, so runs on the same data are tested on the same images.
+    scikit-learn's stratified split is no use here, as it refuses a class with one image.
+    """
+    order = np.random.RandomState(0).permutation(len(labels))  # This generator's stream never changes.
+    order = order[np.argsort(labels[order], kind="stable")]
+    rank = np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])
+    counts = np.bincount(labels)
+    held = rank < np.minimum(np.floor(counts * share + 0.5), counts - 1)[labels[order]]
+    return np.sort(order[~held]), np.sort(order[held])

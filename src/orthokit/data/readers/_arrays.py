@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from orthokit.data._pixels import channels_last, value_range
-from orthokit.data._source import Part, Source
-from orthokit.errors import InputError
-from orthokit.limits import MOST_ARCHIVE_BYTES
+from orthokit._core.errors import InputError
+from orthokit._core.limits import MOST_ARCHIVE_BYTES
+from orthokit.data.images import channels_last, value_range
+from orthokit.data.readers._source import Part, Source
 
 _SPLITS = ("train", "val", "test")
 

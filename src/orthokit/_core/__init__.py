@@ -1,0 +1,1 @@
+"""What every package builds on. Nothing is imported here, so that the command line starts without torch."""

@@ -12,8 +12,7 @@ from timing import hardware, header, row
 import orthokit as ok
 from orthokit._core.errors import Diverged
 from orthokit.data import open_source
-from orthokit.training._experiment import run_experiment
-from orthokit.training._plan import make_plan
+from orthokit.training import make_plan, run_experiment
 
 SGD = {"optimizer": "sgd", "head": "linear", "penalty": "none", "init": "default"}
 # The rate, and the multiple of the default decay. The search has runs of half the length.
@@ -30,30 +29,30 @@ def run(study, plan):
             "accuracy": 100 * metrics["test_accuracy"],
             "validation": metrics["validation_accuracy"],
             "seconds": metrics["seconds"],
-            "pace": metrics["seconds"] / plan.recipe.epochs,
+            "pace": metrics["seconds"] / plan.config.epochs,
         }
 
-    return study.ledger.get([plan.data.digest(), plan.settings()], train)
+    return study.cache.get([plan.data.digest(), plan.config.settings], train)
 
 
 def tuned_sgd(study, plan, seconds):
     def varied(rate, decay, epochs):
-        usual = plan.varied(rate=rate, epochs=epochs, **SGD)
-        return usual.varied(weight_decay=decay * usual.recipe.weight_decay)
+        usual = plan.with_options(rate=rate, epochs=epochs, **SGD)
+        return usual.with_options(weight_decay=decay * usual.config.weight_decay)
 
-    search = {one: run(study, varied(*one, max(1, plan.recipe.epochs // 2))) for one in SGD_SETTINGS}
+    search = {one: run(study, varied(*one, max(1, plan.config.epochs // 2))) for one in SGD_SETTINGS}
     best = max(search, key=lambda one: search[one]["validation"])
     return f"SGD at {best[0]}", varied(*best, round(seconds / min(one["pace"] for one in search.values())))
 
 
 def other_head(study, plan, seconds):
-    head = "linear" if plan.options.head == "code" else "code"
-    return f"--head {head}", plan.varied(head=head)
+    head = "linear" if plan.config.settings["head"] == "code" else "code"
+    return f"--head {head}", plan.with_options(head=head)
 
 
 def other_penalty(study, plan, seconds):
-    varied = plan.varied(penalty="none" if plan.options.penalty == "conv" else "conv")
-    return f"--penalty {varied.options.penalty}", varied.varied(
+    varied = plan.with_options(penalty="none" if plan.config.penalty else "conv")
+    return f"--penalty {varied.config.settings['penalty']}", varied.with_options(
         epochs=round(seconds / run(study, varied)["pace"])
     )
 
@@ -66,29 +65,29 @@ def main():
     arguments.add_argument("--against", nargs="*", choices=RIVALS, default=list(RIVALS))
     arguments = arguments.parse_args()
     study = Study(arguments.log)
-    print(hardware(study.team.device))
+    print(hardware(study.world.device))
     header("Data", "Recipe", "Epochs", "Seconds", "Test accuracy", "The defaults' lead")
     for entry in arguments.data:
         data, *settings = entry.split(",")
         options = {name: json.loads(value) for name, value in (one.split("=") for one in settings)}
-        plan = make_plan(open_source(data), ok.Options(progress=False, **options), study.team).near()
-        defaults = [run(study, plan.varied(seed=seed)) for seed in SEEDS]
+        plan = make_plan(open_source(data), ok.Options(progress=False, **options), study.world).on_device()
+        defaults = [run(study, plan.with_options(seed=seed)) for seed in SEEDS]
         took = mean(defaults, "seconds")
         row(
             " ".join([Path(data).stem, *settings]),
             "defaults",
-            plan.recipe.epochs,
+            plan.config.epochs,
             took,
             f"{mean(defaults):.2f}",
             "",
         )
         for rival in arguments.against:
             name, other = RIVALS[rival](study, plan, took)
-            runs = [run(study, other.varied(seed=seed)) for seed in SEEDS]
+            runs = [run(study, other.with_options(seed=seed)) for seed in SEEDS]
             row(
                 "",
                 name,
-                other.recipe.epochs,
+                other.config.epochs,
                 mean(runs, "seconds"),
                 f"{mean(runs):.2f}",
                 paired(defaults, runs),

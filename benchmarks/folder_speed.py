@@ -64,7 +64,7 @@ def compare(name, work):
             "progress": False,
         }
         ours = seconds(lambda: ok.train(data, out=out, **options, **settings))
-        model = build(ok.load(out).blueprint.architecture)
+        model = build(ok.load(out).spec.architecture)
         theirs = seconds(lambda: plain_training(model, folders[0], options["size"]))
         row(name, f"5 epochs of {trained:,}", theirs, ours, theirs / ours)
         theirs = seconds(lambda: plain_prediction(model, folders[1], options["size"]))

@@ -9,18 +9,18 @@ from timing import hardware, header, row, seconds
 from torch import nn
 
 import orthokit as ok
+from orthokit._core.distributed import World
 from orthokit._core.hardware import has_fast_bfloat16
 from orthokit.data import open_source
 from orthokit.models._networks import NETWORKS, Shape
-from orthokit.training._plan import make_plan
-from orthokit.training._team import Team
+from orthokit.training import make_plan
 
 
 def tensors(data):
     """Return the normalised training and test splits."""
-    plan = make_plan(open_source(data), ok.Options(), Team(torch.device("cpu")))
+    plan = make_plan(open_source(data), ok.Options(), World(torch.device("cpu")))
     return [
-        (plan.blueprint.normaliser()(split.pixels()), split.labels)
+        (plan.config.spec.normaliser()(split.pixels()), split.labels)
         for split in (plan.data.train, plan.data.test)
     ]
 

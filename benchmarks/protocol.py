@@ -13,14 +13,13 @@ import numpy as np
 import torch
 
 from orthokit import paired_difference
+from orthokit._core.distributed import World, choose_device
 from orthokit._core.errors import Diverged
 from orthokit._core.isolation import seeded
+from orthokit.config.options import Options
 from orthokit.data import Part, open_source
-from orthokit.training._experiment import run_experiment
-from orthokit.training._ledger import Ledger
-from orthokit.training._plan import make_plan
-from orthokit.training._team import Team, choose_device
-from orthokit.training.options import Options
+from orthokit.experiments import ResultCache, tune_and_repeat
+from orthokit.training import make_plan, run_experiment
 
 SEEDS = (1, 2, 3)
 _PROTOCOL = {
@@ -58,33 +57,36 @@ class Study:
 
     def __init__(self, log, networks=None):
         log.parent.mkdir(parents=True, exist_ok=True)
-        self.team, self.networks = Team(choose_device("auto")), networks or {}
-        self.ledger = Ledger(log, self.team)
+        self.world, self.networks = World(choose_device("auto")), networks or {}
+        self.cache = ResultCache(log, self.world)
 
     def run(self, data, *, split="test", count=10_000, noise=0.0, imbalance=1, **settings):
         """Return one run's metrics on one split."""
         settings = _PROTOCOL | settings
         key = [Path(data).stem, split, count, noise, imbalance, settings]
-        return self.ledger.get(
+        return self.cache.get(
             key, lambda: self._train(reduced(data, count, noise, imbalance), split, settings)
         )
 
     def tuned(self, data, candidates, **settings):
         """Choose among candidate settings on validation, and return the choice and its test runs."""
-        best = candidates[0]
-        if len(candidates) > 1:
-            scores = [self.run(data, split="val", **settings | one)["accuracy"] for one in candidates]
-            best = candidates[np.nanargmax(scores)]
-        return best, [self.run(data, seed=seed, **settings | best) for seed in SEEDS]
+
+        def run(_, candidate, seed):
+            if seed is None:
+                accuracy = self.run(data, split="val", **settings | candidate)["accuracy"]
+                return {"validation": np.nan_to_num(accuracy)}
+            return self.run(data, seed=seed, **settings | candidate)
+
+        return tune_and_repeat({"": candidates}, run, SEEDS)[""]
 
     def _train(self, source, split, settings):
         own = self.networks.get(settings["model"])
         options = Options(**settings | ({"model": "ocl"} if own else {}), progress=False)
-        plan = make_plan(source, options, self.team)
+        plan = make_plan(source, options, self.world)
         # With no validation images the loop keeps its last epoch, and tests on the split given.
         plan = plan.with_data(val=plan.data.val.take(slice(0)), test=getattr(plan.data, split))
         with seeded(settings["seed"], torch.device("cpu")):
-            model = own(plan.blueprint.architecture) if own else None
+            model = own(plan.config.spec.architecture) if own else None
         try:
             metrics = run_experiment(plan, model).metrics
         except Diverged:

@@ -21,11 +21,10 @@ from timing import hardware, header, process, row, seconds
 from torch.utils.data import DataLoader, TensorDataset
 
 import orthokit as ok
+from orthokit._core.distributed import World, choose_device
 from orthokit.data import Augmentation, epoch_draws, open_source
 from orthokit.models import NETWORKS, Shape
-from orthokit.training._experiment import run_experiment
-from orthokit.training._plan import make_plan
-from orthokit.training._team import Team, choose_device
+from orthokit.training import make_plan, run_experiment
 
 DEVICE = choose_device("auto")
 # airbench's protocol: all 50,000 images, mirrored, and six views of each test image.
@@ -48,11 +47,11 @@ def timed(name, train):
 
 def ours(source, **options):
     """Return a function from a seed to a test accuracy. On a GPU it has been run once, so it is warm."""
-    plan = make_plan(source, ok.Options(progress=False, **options), Team(DEVICE)).near()
+    plan = make_plan(source, ok.Options(progress=False, **options), World(DEVICE)).on_device()
     plan = plan.with_data(test=plan.data.test.near(DEVICE))
     if DEVICE.type == "cuda":
-        run_experiment(plan.varied(epochs=1))
-    return lambda seed: run_experiment(plan.varied(seed=seed)).metrics["test_accuracy"]
+        run_experiment(plan.with_options(epochs=1))
+    return lambda seed: run_experiment(plan.with_options(seed=seed)).metrics["test_accuracy"]
 
 
 def tensors(source, split):

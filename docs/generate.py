@@ -10,6 +10,7 @@ import orthokit as ok
 from orthokit.cli._commands import app
 
 NOTICE = "Generated from the source by `python docs/generate.py`."
+SUBPACKAGES = ("analysis", "codes", "init", "report")
 COMMANDS = ("train", "predict", "evaluate", "export", "compare", "inspect", "reproduce", "codes")
 
 
@@ -56,7 +57,7 @@ def entry(name, thing):
 
 def api():
     parts = ["# API reference", NOTICE + " With `import orthokit as ok`:"]
-    for prefix, module in {"ok": ok, **{f"ok.{name}": getattr(ok, name) for name in ok._SUBPACKAGES}}.items():
+    for prefix, module in {"ok": ok, **{f"ok.{name}": getattr(ok, name) for name in SUBPACKAGES}}.items():
         parts.append(f"## `{prefix}`")
         for name in sorted(module.__all__, key=str.lower):
             thing = getattr(module, name)

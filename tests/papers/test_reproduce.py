@@ -21,9 +21,9 @@ def test_each_experiment_runs_offline_with_a_control_and_is_not_run_twice(name, 
     assert not any("diverged" in row for row in result.table.rows)
     assert "Departure" in (result.path / "results.md").read_text()
     assert list(result.path.glob("*.png"))
-    ledger = (result.path / "runs.jsonl").read_bytes()
+    cache = (result.path / "runs.jsonl").read_bytes()
     assert ok.reproduce(name, "smoke", out=tmp_path, progress=False).table == result.table
-    assert (result.path / "runs.jsonl").read_bytes() == ledger
+    assert (result.path / "runs.jsonl").read_bytes() == cache
 
 
 def test_the_command_lists_them_and_takes_any_folder(tmp_path, write_folder, capsys):

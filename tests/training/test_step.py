@@ -9,13 +9,13 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import orthokit as ok
+from orthokit._core.distributed import World
 from orthokit.data import epoch_draws, open_source
 from orthokit.models import build
-from orthokit.training import _loop, _muon
+from orthokit.optim import _muon
+from orthokit.training import _loop, make_plan
 from orthokit.training._graph import Replayed
-from orthokit.training._plan import make_plan
 from orthokit.training._step import Step
-from orthokit.training._team import Team
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -52,10 +52,10 @@ def test_a_step_reads_no_value_back_and_makes_no_tensor_from_python(options, mon
     """Either would keep a GPU from recording it."""
     monkeypatch.setattr(ok.CodeLoss, "_check", lambda *_: None)  # It reads values on a CPU only.
     options = ok.Options(width=0.1, shift=1, flip=True, cutout=2, **options)
-    plan = make_plan(open_source("digits"), options, Team(torch.device("cpu")))
+    plan = make_plan(open_source("digits"), options, World(torch.device("cpu")))
     step, draws = (
-        Step(build(plan.blueprint.architecture), plan, 1),
-        epoch_draws(8, 8, 0, 1, plan.team.device)[0],
+        Step(build(plan.config.spec.architecture), plan, 1),
+        epoch_draws(8, 8, 0, 1, plan.world.device)[0],
     )
     batch = plan.data.train.pixels(draws[:, 0]), plan.data.train.labels[:8], draws, torch.tensor(0.5)
     step(*batch)

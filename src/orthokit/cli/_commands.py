@@ -2,7 +2,6 @@
 
 import csv
 import json
-import os
 import sys
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -12,7 +11,8 @@ from cyclopts.config import Dict
 
 import orthokit as ok
 from orthokit._core.files import new_file
-from orthokit.training.options import Options, read_config
+from orthokit._core.torchrun import launched_ranks
+from orthokit.config.options import Options, read_config
 
 Flags = Annotated[Options | None, Parameter(name="*")]
 Switch = Annotated[bool, Parameter(negative=())]
@@ -239,5 +239,5 @@ def _as_text(cell: str) -> str:
 
 def _print_once(result: Any) -> None:
     """Under torchrun every process has the result, and the first prints it."""
-    if "TORCHELASTIC_RUN_ID" not in os.environ or os.environ["RANK"] == "0":
+    if launched_ranks()[0] == 0:
         print(result)

@@ -4,6 +4,7 @@ from orthokit.heads._attach import attach_code_head, attach_linear_head, attach_
 from orthokit.heads._code_head import CodeHead, default_sharpness
 from orthokit.heads._ensemble import CodeEnsemble, joint_length
 from orthokit.heads._example import likely_examples
+from orthokit.heads._kinds import head_kind
 from orthokit.heads._loss import DEFAULT_BETA, CodeLoss
 from orthokit.heads._osl import OSLHead
 from orthokit.heads._probe import find_classifiers, run, scores_of
@@ -19,6 +20,7 @@ __all__ = [
     "attach_osl_head",
     "default_sharpness",
     "find_classifiers",
+    "head_kind",
     "joint_length",
     "likely_examples",
     "run",

@@ -3,5 +3,3 @@
 from orthokit.models._architecture import Architecture, build
 from orthokit.models._networks import NETWORKS, Shape
 from orthokit.models._zoo import ZooEntry, zoo_entry, zoo_model
-
-__all__ = ["NETWORKS", "Architecture", "Shape", "ZooEntry", "build", "zoo_entry", "zoo_model"]

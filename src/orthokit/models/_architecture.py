@@ -9,7 +9,7 @@ from torch import nn
 from orthokit._core.errors import InputError
 from orthokit._core.isolation import in_mode
 from orthokit._core.limits import LARGEST_SIDE, MOST_CLASSES
-from orthokit.heads import CodeEnsemble, attach_code_head, attach_linear_head, attach_osl_head
+from orthokit.heads import head_kind
 from orthokit.models._networks import NETWORKS, Shape
 from orthokit.models._zoo import zoo_model
 
@@ -23,9 +23,9 @@ class Architecture:
     input_shape: tuple[int, int, int]
     classes: int
     head: str
-    """``linear``, ``code`` or ``osl``."""
+    """A registered name."""
     code: dict[str, Any]
-    """Settings of the code head."""
+    """The head's settings."""
     members: int
     stages: int
     """How many of a timm model's last stages are pooled and given to the head."""
@@ -56,10 +56,6 @@ def build(architecture: Architecture, *, pretrained: bool = False) -> nn.Module:
         raise InputError(
             f"{architecture.name} cannot take images of {size[1]}×{size[0]} pixels. Use a larger --size."
         ) from error
-    if len(bodies) > 1:
-        return CodeEnsemble(bodies, classes, example, **architecture.code)
-    if architecture.head == "code":
-        return attach_code_head(bodies[0], classes, example, **architecture.code)
-    if architecture.head == "osl":
-        return attach_osl_head(bodies[0], classes, example)
-    return bodies[0] if ours else attach_linear_head(bodies[0], classes, example)
+    if ours and architecture.head == "linear":  # Our networks are built with it.
+        return bodies[0]
+    return head_kind(architecture.head).attach(bodies, classes, example, **architecture.code)

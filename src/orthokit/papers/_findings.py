@@ -9,8 +9,7 @@ import numpy as np
 
 from orthokit import report
 from orthokit._core.tables import Table
-from orthokit.papers._study import Result
-from orthokit.training._statistics import paired_difference
+from orthokit.experiments import Result, paired_difference
 
 Arms = Mapping[str, Sequence[Result]]
 """Each arm's results, one for each seed. The first arm is the baseline."""

@@ -10,12 +10,12 @@ from torch.nn.functional import softplus
 from orthokit import analysis, report
 from orthokit._core.isolation import in_mode
 from orthokit.data import Split
+from orthokit.experiments import Result
 from orthokit.papers._findings import Findings
 from orthokit.papers._ocnn import CONVOLUTION
-from orthokit.papers._rivals import adam, tuned_arms
-from orthokit.papers._study import Result, Study
-from orthokit.training._experiment import train_model
-from orthokit.training._plan import Plan
+from orthokit.papers._study import Study
+from orthokit.papers._unsupervised import adam, tuned_arms
+from orthokit.training import Plan, train_model
 
 _NOISE, _BATCH, _CHECKS = 64, 64, 5
 
@@ -38,11 +38,11 @@ def gan(study: Study) -> Findings:
     plan = study.plan(
         study.source("cifar10"), study.pick(None, 20_000, None), study.pick(None, 2000, None), **options
     )
-    judge = functools.cache(lambda: train_model(plan)[0])
+    feature_extractor = functools.cache(lambda: train_model(plan)[0])
     results = tuned_arms(
         study,
         plan.data.digest(),
-        lambda *setting: _fit(plan, judge(), width, steps, *setting),
+        lambda *setting: _fit(plan, feature_extractor(), width, steps, *setting),
         (1e-3, 1e-1),
         2,
     )
@@ -56,23 +56,31 @@ def gan(study: Study) -> Findings:
     return findings
 
 
-def _fit(plan: Plan, judge: nn.Module, width: int, steps: int, strength: float, decay: float) -> Result:
-    data, device, normaliser = plan.data, plan.team.device, plan.blueprint.normaliser().to(plan.team.device)
-    networks = _networks(plan.blueprint.pixels.channels, plan.blueprint.pixels.height, width)
-    maker, critic = (network.to(device, memory_format=torch.channels_last) for network in networks)  # type: ignore[call-overload]
-    making, judging = (adam(network, 5e-4, strength, decay, momentum=0.5) for network in (maker, critic))
+def _fit(
+    plan: Plan, feature_extractor: nn.Module, width: int, steps: int, strength: float, decay: float
+) -> Result:
+    data, device, normaliser = (
+        plan.data,
+        plan.world.device,
+        plan.config.spec.normaliser().to(plan.world.device),
+    )
+    networks = _networks(plan.config.spec.pixels.channels, plan.config.spec.pixels.height, width)
+    generator, discriminator = (network.to(device, memory_format=torch.channels_last) for network in networks)  # type: ignore[call-overload]
+    generator_optimizer, discriminator_optimizer = (
+        adam(network, 5e-4, strength, decay, momentum=0.5) for network in (generator, discriminator)
+    )
 
-    def invent(count: int) -> Tensor:
-        return maker(torch.randn(count, _NOISE, device=device))
+    def sample(count: int) -> Tensor:
+        return generator(torch.randn(count, _NOISE, device=device))
 
     def features(pixels: Tensor) -> Tensor:
         pair = normaliser(pixels.to(device)), torch.zeros(len(pixels), dtype=torch.long)
-        return analysis.survey(judge, pair, keep=len(pixels)).latents
+        return analysis.survey(feature_extractor, pair, keep=len(pixels)).latents
 
     def distance(real: Split) -> float:
-        with torch.no_grad(), in_mode(maker, training=False):
+        with torch.no_grad(), in_mode(generator, training=False):
             return analysis.frechet_distance(
-                features(127.5 * (invent(len(real)).movedim(1, 3) + 1)), known[id(real)]
+                features(127.5 * (sample(len(real)).movedim(1, 3) + 1)), known[id(real)]
             )
 
     known, curve = {id(split): features(split.pixels()) for split in (data.val, data.test)}, []
@@ -81,11 +89,14 @@ def _fit(plan: Plan, judge: nn.Module, width: int, steps: int, strength: float, 
             data.train.pixels(torch.randint(len(data.train), (_BATCH,))).to(device).movedim(3, 1) / 127.5 - 1
         )
         with torch.autocast(
-            device.type, torch.bfloat16, plan.recipe.precision == "bfloat16", cache_enabled=False
+            device.type, torch.bfloat16, plan.config.precision == "bfloat16", cache_enabled=False
         ):
-            fake = invent(_BATCH)
-            _descend(judging, softplus(-critic(real)).mean() + softplus(critic(fake.detach())).mean())
-            _descend(making, softplus(-critic(fake)).mean())
+            fake = sample(_BATCH)
+            _descend(
+                discriminator_optimizer,
+                softplus(-discriminator(real)).mean() + softplus(discriminator(fake.detach())).mean(),
+            )
+            _descend(generator_optimizer, softplus(-discriminator(fake)).mean())
         if step % (steps // _CHECKS) == 0:
             curve.append(distance(data.test))
     return {
@@ -104,13 +115,21 @@ def _descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
 
 def _networks(channels: int, side: int, width: int) -> tuple[nn.Module, nn.Module]:
     widths = [width * 2**level for level in range((side // 2).bit_length() - 1)]
-    maker: list[nn.Module] = [nn.Linear(_NOISE, 4 * widths[-1]), nn.Unflatten(1, (-1, 2, 2)), nn.ReLU()]
-    critic: list[nn.Module] = [nn.Conv2d(channels, width, 4, 2, 1), nn.LeakyReLU(0.2)]
+    generator: list[nn.Module] = [nn.Linear(_NOISE, 4 * widths[-1]), nn.Unflatten(1, (-1, 2, 2)), nn.ReLU()]
+    discriminator: list[nn.Module] = [nn.Conv2d(channels, width, 4, 2, 1), nn.LeakyReLU(0.2)]
     for wide, narrow in itertools.pairwise(widths[::-1]):
-        maker += [nn.ConvTranspose2d(wide, narrow, 4, 2, 1, bias=False), nn.BatchNorm2d(narrow), nn.ReLU()]
+        generator += [
+            nn.ConvTranspose2d(wide, narrow, 4, 2, 1, bias=False),
+            nn.BatchNorm2d(narrow),
+            nn.ReLU(),
+        ]
     for narrow, wide in itertools.pairwise(widths):
-        critic += [nn.Conv2d(narrow, wide, 4, 2, 1, bias=False), nn.BatchNorm2d(wide), nn.LeakyReLU(0.2)]
+        discriminator += [
+            nn.Conv2d(narrow, wide, 4, 2, 1, bias=False),
+            nn.BatchNorm2d(wide),
+            nn.LeakyReLU(0.2),
+        ]
     return (
-        nn.Sequential(*maker, nn.ConvTranspose2d(width, channels, 4, 2, 1), nn.Tanh()),
-        nn.Sequential(*critic, nn.Flatten(), nn.Linear(4 * widths[-1], 1)),
+        nn.Sequential(*generator, nn.ConvTranspose2d(width, channels, 4, 2, 1), nn.Tanh()),
+        nn.Sequential(*discriminator, nn.Flatten(), nn.Linear(4 * widths[-1], 1)),
     )

@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from orthokit import report
 from orthokit._core.errors import InputError
 from orthokit.data import PixelFormat, fingerprints, image_files, to_pixels
+from orthokit.experiments import Result
 from orthokit.papers._findings import Findings
 from orthokit.papers._ocnn import CONVOLUTION
-from orthokit.papers._rivals import adam, tuned_arms
-from orthokit.papers._study import Result, Study
+from orthokit.papers._study import Study
+from orthokit.papers._unsupervised import adam, tuned_arms
 
 _BLOCKS = 16  # On each side. A fifth of them are hidden for the test, and a tenth for validation.
 _CHECKS = 20
@@ -34,10 +35,10 @@ def inpainting(study: Study) -> Findings:
 
         files = sorted(map(Path, load_sample_images().filenames))[: study.pick(1, 2, 2)]
     draws = torch.rand(_BLOCKS, _BLOCKS, generator=torch.Generator().manual_seed(0))
-    draws = draws.kron(torch.ones(side // _BLOCKS, side // _BLOCKS)).to(study.team.device)
+    draws = draws.kron(torch.ones(side // _BLOCKS, side // _BLOCKS)).to(study.world.device)
     findings, panels = Findings({"PSNR in the holes, dB": "psnr"}), {}
     for file, pixels in zip(files, to_pixels(files, PixelFormat(side, side, 3)), strict=True):
-        photo = pixels.movedim(2, 0).to(study.team.device) / 255
+        photo = pixels.movedim(2, 0).to(study.world.device) / 255
         results = tuned_arms(
             study,
             fingerprints(pixels[None]).item(),

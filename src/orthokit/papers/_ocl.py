@@ -2,7 +2,6 @@
 
 import functools
 import math
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,13 +10,13 @@ from torch import Tensor, nn
 from orthokit import analysis, report
 from orthokit._core.isolation import in_mode
 from orthokit.data import Source, open_source
+from orthokit.experiments import Candidate, Result, Settings
 from orthokit.heads import to_linear
+from orthokit.inference import Scorer
 from orthokit.models import build
 from orthokit.papers._findings import Findings, plot_histories, values
-from orthokit.papers._study import Result, Study
-from orthokit.training._experiment import Outcome, train_model
-from orthokit.training._metrics import answer
-from orthokit.training._plan import Plan
+from orthokit.papers._study import Study
+from orthokit.training import Plan, TrainResult, evaluate, train_model
 
 _ACCURACIES = {
     "mnist": (99.55, 99.49, 99.65),
@@ -37,7 +36,7 @@ _RECIPE = {
     **{"schedule": "constant", "weight_decay": 0, "label_smoothing": 0, "keep": "best"},
     **{"shift": 0, "flip": False, "cutout": 0},
 }
-_CONTROL = "Label smoothing (control)"
+_CONTROL: dict[str, list[Candidate]] = {"Label smoothing (control)": [{"label_smoothing": 0.1}]}
 _MEMBERS = 4
 
 
@@ -45,26 +44,15 @@ def accuracy(study: Study) -> Findings:
     """Plain, Dropout and OCL on four sets."""
     columns = {"Test accuracy": "accuracy", "Margin": "margin", "Seconds": "seconds", "Memory, MB": "memory"}
     findings = Findings(columns)
-    arms: dict[str, Any] = {
-        "Plain": {},
-        "Dropout": {},
-        "OCL": {"head": "ocl"},
-        _CONTROL: {"label_smoothing": 0.1},
-    }
+    arms: dict[str, list[Candidate]] = {"Plain": [{}], "Dropout": [{}], "OCL": [{"head": "ocl"}], **_CONTROL}
+
+    def run(plan: Plan, arm: str, options: Settings, seed: int) -> Result:
+        key, model = [plan.source.name, arm], _with_dropout if arm == "Dropout" else None
+        return study.run(plan.with_options(seed=seed, **options), key, model, _margin_and_memory)
+
     for source in study.sources(_ACCURACIES):
         plan = _plan(study, source, 5000, 8)
-        results = {
-            arm: [
-                study.run(
-                    plan.varied(seed=seed, **options),
-                    [source.name, arm],
-                    _with_dropout if arm == "Dropout" else None,
-                    _margin_and_memory,
-                )
-                for seed in study.seeds(paper=6)
-            ]
-            for arm, options in arms.items()
-        }
+        results = study.run_arms(arms, functools.partial(run, plan), study.seeds(paper=6))
         findings.add(source.name, results, dict(zip(arms, _ACCURACIES[source.name], strict=False)))
         findings.figures[f"{source.name}-curves"] = plot_histories(results, "Validation")
     return findings
@@ -73,13 +61,10 @@ def accuracy(study: Study) -> Findings:
 def beta(study: Study) -> Findings:
     """The sweep over the share of the distance term."""
     findings, panels = Findings({"Validation accuracy": "validation"}), {}
-    sweep = {f"β = {beta:g}": {"head": "ocl", "beta": beta} for beta in _BETAS}
+    sweep: dict[str, list[Candidate]] = {f"β = {beta:g}": [{"head": "ocl", "beta": beta}] for beta in _BETAS}
     for source in study.sources(_BY_BETA):
         plan = _plan(study, source, 4000, 5)
-        results = {
-            arm: [study.run(plan.varied(seed=seed, **options), source.name) for seed in study.seeds(2, 6)]
-            for arm, options in (sweep | {_CONTROL: {"label_smoothing": 0.1}}).items()
-        }
+        results = study.run_options(plan, sweep | _CONTROL, source.name, study.seeds(2, 6))
         findings.add(source.name, results, dict(zip(sweep, _BY_BETA[source.name], strict=True)))
         means = [values(results[arm], "validation").mean() for arm in sweep]
         panels[f"{source.name}: validation accuracy"] = {"": (_BETAS, means)}
@@ -105,13 +90,8 @@ def latents(study: Study) -> Findings:
             "Test accuracy": "accuracy",
         }
     )
-    results = {
-        arm: [
-            study.run(plan.varied(seed=seed, head=head), "sinusoids", None, _readability)
-            for seed in study.seeds(paper=6)
-        ]
-        for arm, head in (("Plain (control)", "linear"), ("OCL", "ocl"))
-    }
+    arms: dict[str, list[Candidate]] = {"Plain (control)": [{"head": "linear"}], "OCL": [{"head": "ocl"}]}
+    results = study.run_options(plan, arms, "sinusoids", study.seeds(paper=6), _readability)
     findings.add("sinusoids", results, {})
     for name, (first, *_) in zip(("plain", "ocl"), results.values(), strict=True):
         means, weights = (torch.tensor(first[key])[:, :64] for key in ("means", "weights"))
@@ -135,19 +115,21 @@ def ensemble(study: Study) -> Findings:
     )
     distance = {"head": "code", "beta": 1.0, "label_smoothing": 0.0}
     arms = {
-        "One network, code head": whole.varied(**distance),
-        "Code ensemble": half.varied(members=_MEMBERS, **distance),
+        "One network, code head": whole.with_options(**distance),
+        "Code ensemble": half.with_options(members=_MEMBERS, **distance),
         "One network, linear head (control)": whole,
     }
     results = {
         arm: [
-            study.run(plan.varied(seed=seed), "cifar10", None, lambda outcome, _: _weights(outcome.model))
+            study.run(
+                plan.with_options(seed=seed), "cifar10", None, lambda outcome, _: _weights(outcome.model)
+            )
             for seed in study.seeds(paper=6)
         ]
         for arm, plan in arms.items()
     }
     results["Ordinary ensemble (control)"] = [
-        study.once(
+        study.cache.get(
             ["ordinary", half.data.digest(), epochs, seed], functools.partial(_ordinary_ensemble, half, seed)
         )
         for seed in study.seeds(paper=6)
@@ -173,11 +155,11 @@ def _plan(study: Study, source: Source, quick_images: int | None, quick_epochs: 
 
 
 def _with_dropout(plan: Plan) -> nn.Module:
-    *body, classifier = build(plan.blueprint.architecture).children()
+    *body, classifier = build(plan.config.spec.architecture).children()
     return nn.Sequential(*body, nn.Dropout(0.25), classifier)
 
 
-def _margin_and_memory(outcome: Outcome, plan: Plan) -> Result:
+def _margin_and_memory(outcome: TrainResult, plan: Plan) -> Result:
     """Memory is what a training step holds: saved activations, weights, gradients and Adam's two averages."""
     model, saved = outcome.model, {}
     margin = analysis.survey(model, plan.loader(plan.data.test), keep=1).margins.mean().item()
@@ -186,20 +168,20 @@ def _margin_and_memory(outcome: Outcome, plan: Plan) -> Result:
         saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor.detach()
 
-    inputs = plan.blueprint.normaliser()(plan.data.train.pixels(slice(plan.recipe.batch_size)).cpu())
+    inputs = plan.config.spec.normaliser()(plan.data.train.pixels(slice(plan.config.batch_size)).cpu())
     with (
         in_mode(model, training=True),
         torch.enable_grad(),
         torch.autograd.graph.saved_tensors_hooks(note, lambda x: x),
     ):
-        model(inputs.to(plan.team.device))
+        model(inputs.to(plan.world.device))
     return {
         "margin": margin,
         "memory": (sum(saved.values()) + 3 * sum(p.nbytes for p in model.parameters())) / 1e6,
     }
 
 
-def _readability(outcome: Outcome, plan: Plan) -> Result:
+def _readability(outcome: TrainResult, plan: Plan) -> Result:
     found = analysis.survey(outcome.model, plan.loader(plan.data.test))
     weights = list(to_linear(outcome.model).children())[-1].get_parameter("weight").detach().cpu()
     pair = torch.stack([found.latents, weights[found.labels[found.rows]]])
@@ -223,10 +205,10 @@ class _Mean(nn.ModuleList):
 
 
 def _ordinary_ensemble(plan: Plan, seed: int) -> Result:
-    trained = [train_model(plan.varied(seed=_MEMBERS * seed + number)) for number in range(_MEMBERS)]
+    trained = [train_model(plan.with_options(seed=_MEMBERS * seed + number)) for number in range(_MEMBERS)]
     model = _Mean(member for member, _ in trained)
-    right = answer(plan.blueprint.scorer(model), plan.data.test, plan.team).right
+    accuracy = evaluate(Scorer(model, plan.config.spec), plan.data.test, plan.world).metrics()["accuracy"]
     return {
-        "accuracy": 100 * right.double().mean().item(),
+        "accuracy": 100 * accuracy,
         "seconds": sum(p.seconds for _, p in trained),
     } | _weights(model)

@@ -4,9 +4,10 @@ from typing import Any
 
 from orthokit import report
 from orthokit.data import Source, natural_format
+from orthokit.experiments import Candidate
 from orthokit.papers._findings import Arms, Findings, values
-from orthokit.papers._study import Measure, Study, best_on_validation
-from orthokit.training._plan import Plan
+from orthokit.papers._study import Measure, Study
+from orthokit.training import Plan
 
 PLAIN, KERNEL, CONVOLUTION, CONTROL = (
     "Plain",
@@ -98,21 +99,11 @@ def run_arms(
     study: Study, plan: Plan, key: Any, measure: Measure | None = None, quick_seeds: int = 3
 ) -> Arms:
     """Run the paper's three arms, and the plain one with its weight decay tuned on validation."""
-    penalty = {"strength": 0.1, "squared": False, "layers": _LAYERS[plan.blueprint.architecture.name]}
-    decays = [multiple * plan.recipe.weight_decay for multiple in _DECAY_MULTIPLES]
-    decay = best_on_validation(
-        decays, lambda one: study.run(plan.varied(weight_decay=one), key, None, measure)
-    )
-    arms: dict[str, dict[str, Any]] = {
-        PLAIN: {},
-        KERNEL: {"penalty": "kernel"} | penalty,
-        CONVOLUTION: {"penalty": "conv"} | penalty,
-        CONTROL: {"weight_decay": decay},
+    penalty = {"strength": 0.1, "squared": False, "layers": _LAYERS[plan.config.spec.architecture.name]}
+    arms: dict[str, list[Candidate]] = {
+        PLAIN: [{}],
+        KERNEL: [{"penalty": "kernel"} | penalty],
+        CONVOLUTION: [{"penalty": "conv"} | penalty],
+        CONTROL: [{"weight_decay": multiple * plan.config.weight_decay} for multiple in _DECAY_MULTIPLES],
     }
-    return {
-        arm: [
-            study.run(plan.varied(seed=seed, **options), key, None, measure)
-            for seed in study.seeds(quick_seeds)
-        ]
-        for arm, options in arms.items()
-    }
+    return study.run_options(plan, arms, key, study.seeds(quick_seeds), measure)

@@ -11,11 +11,12 @@ from orthokit import analysis, report
 from orthokit._core.errors import InputError
 from orthokit._core.isolation import observing, run_until
 from orthokit.data import Part, PixelFormat, Source, fingerprints, image_files, to_pixels
+from orthokit.experiments import Result
+from orthokit.inference import Scorer
 from orthokit.papers._findings import Findings
 from orthokit.papers._ocnn import CONVOLUTION, PLAIN, resnet_plan, run_arms
-from orthokit.papers._study import Result, Study
-from orthokit.training._experiment import Outcome
-from orthokit.training._plan import Plan
+from orthokit.papers._study import Study
+from orthokit.training import Plan, TrainResult
 
 _GRID, _PASTED = 3, 2
 
@@ -50,12 +51,12 @@ def attack(study: Study) -> Findings:
         f"and at most {most:,} queries."
     )
 
-    def measure(outcome: Outcome, plan: Plan) -> Result:
-        rows = outcome.test.right.nonzero()[:, 0]
+    def measure(outcome: TrainResult, plan: Plan) -> Result:
+        rows = outcome.test.correct.nonzero()[:, 0]
         rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))[:count]]
         pixels, labels = plan.data.test.pixels(rows).float(), plan.data.test.labels[rows]
         found = analysis.simba(
-            plan.blueprint.scorer(outcome.model), pixels, labels, step=51, queries=most, bounds=(0, 255)
+            Scorer(outcome.model, plan.config.spec), pixels, labels, step=51, queries=most, bounds=(0, 255)
         )
         figures = {"queries": found.queries, "time": 1000 * found.seconds, "fooled": 100 * found.fooled}
         return {name: value.double().mean().item() for name, value in figures.items()}
@@ -77,11 +78,11 @@ def retrieval(study: Study) -> Findings:
     known, unseen = (_of_classes(source, start, half) for start in (0, len(source.classes) - half))
     size = {"size": 32} if study.scale == "paper" and source.name == "omniglot" else {}
     plan = resnet_plan(study, known, None, 12, flip=False, **size)
-    pixels = torch.cat([to_pixels(part.images, plan.blueprint.pixels) for part in unseen.parts.values()])
+    pixels = torch.cat([to_pixels(part.images, plan.config.spec.pixels) for part in unseen.parts.values()])
     labels = torch.tensor(np.concatenate([part.labels for part in unseen.parts.values()]))
 
-    def measure(outcome: Outcome, plan: Plan) -> Result:
-        batches = zip(map(plan.blueprint.normaliser(), pixels.split(256)), labels.split(256), strict=True)
+    def measure(outcome: TrainResult, plan: Plan) -> Result:
+        batches = zip(map(plan.config.spec.normaliser(), pixels.split(256)), labels.split(256), strict=True)
         found = analysis.retrieval(analysis.survey(outcome.model, batches, keep=len(labels)).latents, labels)
         return {"top5": 100 * found.top[5], "top1": 100 * found.top[1], "nmi": found.nmi}
 
@@ -97,15 +98,15 @@ def dissection(study: Study) -> Findings:
     source = study.source("images" if "images" in study.places else "cifar10")
     plan = resnet_plan(study, source, 10_000, 4)
     if folder := study.places.get("concepts"):
-        pixels, masks = _concept_folder(Path(folder), plan.blueprint.pixels)
+        pixels, masks = _concept_folder(Path(folder), plan.config.spec.pixels)
     else:
         study.depart(
             f"The concepts are {source.name}'s classes, pasted at known places, not a labelled set of scenes."
         )
         pixels, masks = _pasted(plan, study.pick(10, 500, 2000))
 
-    def measure(outcome: Outcome, plan: Plan) -> Result:
-        normaliser = plan.blueprint.normaliser()
+    def measure(outcome: TrainResult, plan: Plan) -> Result:
+        normaliser = plan.config.spec.normaliser()
         normaliser.size = tuple(pixels.shape[1:3])
         blocks = [
             name
@@ -134,7 +135,7 @@ def dissection(study: Study) -> Findings:
     return findings
 
 
-def _layer_figures(outcome: Outcome, plan: Plan) -> Result:
+def _layer_figures(outcome: TrainResult, plan: Plan) -> Result:
     model, test = outcome.model, plan.data.test
     inputs, _ = next(iter(plan.loader(test.share(200 / len(test)))))
     layers = [
@@ -172,7 +173,7 @@ def _of_classes(source: Source, start: int, count: int) -> Source:
 def _pasted(plan: Plan, count: int) -> tuple[Tensor, Tensor]:
     """Return grey canvases with two test images on each, and a mask for each class."""
     test, random = plan.data.test, torch.Generator().manual_seed(0)
-    height, width, channels = plan.blueprint.pixels.shape
+    height, width, channels = plan.config.spec.pixels.shape
     canvases = torch.full((count, _GRID, _GRID, height, width, channels), 127, dtype=test.store.dtype)
     cells = torch.zeros(count, len(plan.data.classes), _GRID, _GRID, dtype=torch.bool)
     for canvas, cell in zip(canvases, cells, strict=True):

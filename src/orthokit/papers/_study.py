@@ -7,23 +7,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-import numpy as np
 from torch import nn
 
+from orthokit._core.distributed import World
 from orthokit._core.errors import Diverged, InputError
 from orthokit._core.isolation import seeded
+from orthokit.config.options import Options
 from orthokit.data import Source, open_source
-from orthokit.training._experiment import Outcome, run_experiment
-from orthokit.training._ledger import Ledger
-from orthokit.training._plan import Plan, make_plan
-from orthokit.training._resume import Journal, read_state
-from orthokit.training._run_folder import STATE
-from orthokit.training._team import Team
-from orthokit.training.options import Options
+from orthokit.experiments import Candidate, Result, ResultCache, Settings, tune_and_repeat
+from orthokit.inference import CHECKPOINT
+from orthokit.training import Checkpointer, Plan, TrainResult, make_plan, read_checkpoint, run_experiment
 
 Value = TypeVar("Value")
-Result = dict[str, Any]
-Measure = Callable[[Outcome, Plan], Result]
+Measure = Callable[[TrainResult, Plan], Result]
 
 SCALES = ("smoke", "quick", "paper")
 
@@ -34,9 +30,9 @@ class Study:
 
     scale: str
     places: Mapping[str, str]
-    team: Team
+    world: World
     folder: Path
-    ledger: Ledger
+    cache: ResultCache
     asked_seeds: int | None = None
     asked_epochs: int | None = None
     only: Sequence[str] = ()
@@ -98,7 +94,7 @@ class Study:
         """Plan runs on about so many training and test images, or with None on all."""
         if self.scale == "smoke":
             images, tested = 120, 60
-        plan = make_plan(source, Options(**options, penalty="none", progress=self.progress), self.team)
+        plan = make_plan(source, Options(**options, penalty="none", progress=self.progress), self.world)
         splits = {"train": images, "val": tested, "test": tested}
         cuts = {
             name: (split := getattr(plan.data, name)).share((count or len(split)) / max(1, len(split)))
@@ -109,11 +105,7 @@ class Study:
                 f"About {splits[name]:,} {what} images." if splits[name] else "",
                 len(cuts[name]) < len(getattr(plan.data, name)),
             )
-        return plan.with_data(**cuts).varied().near()
-
-    def once(self, key: Any, compute: Callable[[], Result]) -> Result:
-        """Return the result saved under a key, computing it if there is none."""
-        return self.ledger.get(key, compute)
+        return plan.with_data(**cuts).on_device()
 
     def run(
         self,
@@ -123,20 +115,20 @@ class Study:
         measure: Measure | None = None,
     ) -> Result:
         """Train through the one loop. ``key`` stands for what the plan leaves out: the model and measure."""
-        key = json.loads(json.dumps([key, plan.data.digest(), plan.settings(), self.team.device.type]))
+        key = json.loads(json.dumps([key, plan.data.digest(), plan.config.settings, self.world.device.type]))
 
         def compute() -> Result:
-            path = self.folder / STATE if self.team.leads else None
-            saved = self.team.agree(read_state(path) if path and path.exists() else {})
-            journal = Journal(
-                saved if saved.get("key") == key else {"key": key}, path, plan.options.save_every
+            path = self.folder / CHECKPOINT if self.world.is_primary else None
+            saved = self.world.broadcast(read_checkpoint(path) if path and path.exists() else {})
+            checkpointer = Checkpointer(
+                saved if saved.get("key") == key else {"key": key}, path, Options.save_every
             )
             try:
-                with seeded(plan.options.seed, self.team.device):
+                with seeded(plan.config.seed, self.world.device):
                     made = model(plan) if model else None
-                outcome = run_experiment(plan, made, journal)
+                outcome = run_experiment(plan, made, checkpointer)
             except Diverged:
-                journal.discard()
+                checkpointer.discard()
                 return {"history": []}
             metrics = outcome.metrics
             result = {
@@ -146,12 +138,32 @@ class Study:
                 "history": outcome.history,
             }
             result |= measure(outcome, plan) if measure else {}
-            journal.discard()
+            checkpointer.discard()
             return result
 
-        return self.once(key, compute)
+        return self.cache.get(key, compute)
 
+    def run_arms(
+        self,
+        arms: Mapping[str, list[Candidate]],
+        run: Callable[[str, Settings, int], Result],
+        seeds: Iterable[int],
+    ) -> dict[str, list[Result]]:
+        """Return each arm's results. Those with several candidates are first tuned with seed 0."""
+        tuned = tune_and_repeat(arms, lambda arm, settings, seed: run(arm, settings, seed or 0), seeds)
+        return {arm.format(**settings): runs for arm, (settings, runs) in tuned.items()}
 
-def best_on_validation(candidates: Sequence[Value], run: Callable[[Value], Result]) -> Value:
-    """Return the candidate whose run is best on validation. A run that diverged has no score."""
-    return candidates[int(np.argmax([run(candidate).get("validation", -np.inf) for candidate in candidates]))]
+    def run_options(
+        self,
+        plan: Plan,
+        arms: Mapping[str, list[Candidate]],
+        key: Any,
+        seeds: Iterable[int],
+        measure: Measure | None = None,
+    ) -> dict[str, list[Result]]:
+        """As :meth:`run_arms`, for arms that are options of one plan."""
+        return self.run_arms(
+            arms,
+            lambda _, one, seed: self.run(plan.with_options(seed=seed, **one), key, None, measure),
+            seeds,
+        )

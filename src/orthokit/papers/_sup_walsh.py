@@ -13,11 +13,11 @@ from torch import nn
 from orthokit import analysis, init
 from orthokit._core.errors import InputError
 from orthokit.data import Part, PixelFormat, Source, natural_format, to_pixels
+from orthokit.experiments import Candidate, Result, Settings
 from orthokit.papers._findings import Findings, plot_histories
-from orthokit.papers._study import Result, Study, best_on_validation
+from orthokit.papers._study import Study
 from orthokit.papers._sup_walsh_models import MODELS, mit_has_weights, papers_model
-from orthokit.training._experiment import Outcome, train_model
-from orthokit.training._plan import Plan
+from orthokit.training import Plan, TrainResult, train_model
 
 # For each model in the order of MODELS: without and with Sup-Walsh after one epoch, then after ten.
 _ACCURACIES = {
@@ -73,30 +73,21 @@ def accuracy(study: Study) -> Findings:
         "Sup-Walsh": functools.partial(_sup_walsh, study, "tsne"),
         "The same steps on real images (control)": functools.partial(_real_steps, study),
         "from_data_ (control)": lambda model, plan: init.from_data_(
-            model, plan.training_pair(), seed=plan.options.seed
+            model, plan.training_pair(), seed=plan.config.seed
         ),
     }
+    arms: dict[str, list[Candidate]] = {arm: [{}] for arm in starts}
+    arms["Default at a tuned rate, {rate:g} (control)"] = [{"rate": rate} for rate in _TUNED_RATES]
+
+    def run(plan: Plan, name: str, arm: str, options: Settings, seed: int) -> Result:
+        start = arm if arm in starts else "Default"
+        key = [plan.source.name, name, pretrained, start]
+        return _run(study, plan.with_options(seed=seed, **options), key, starts[start])
+
     for source in study.sources(study.chosen(_ACCURACIES, None if study.scale == "paper" else ["mnist"])):
         plan = _plan(study, source)
         for name in models:
-
-            def run(
-                arm: str,
-                seed: int = 0,
-                rate: float = _RATE,
-                name: str = name,
-                plan: Plan = plan,
-                data: str = source.name,
-            ) -> Result:
-                return _run(
-                    study, plan.varied(seed=seed, rate=rate), [data, name, pretrained, arm], starts[arm]
-                )
-
-            results = {arm: [run(arm, seed) for seed in study.seeds(2, 1)] for arm in starts}
-            rate = best_on_validation(_TUNED_RATES, functools.partial(run, "Default", 0))
-            results[f"Default at a tuned rate, {rate:g} (control)"] = [
-                run("Default", s, rate) for s in study.seeds(2, 1)
-            ]
+            results = study.run_arms(arms, functools.partial(run, plan, name), study.seeds(2, 1))
             figures = _ACCURACIES[source.name][MODELS.index(name)]
             paper = {
                 arm: f"{figures[i + 2]:.2f}; epoch 1: {figures[i]:.2f}"
@@ -135,7 +126,7 @@ def embedding(study: Study) -> Findings:
                 distance=found.centroid_distance, cosine=found.centroid_cosine, between=found.between_share
             )
 
-        return _run(study, plan.varied(seed=seed), ["mnist", "mlp", False, projection], start, figures)
+        return _run(study, plan.with_options(seed=seed), ["mnist", "mlp", False, projection], start, figures)
 
     results = {
         name or "Before: no Sup-Walsh": [run(name, seed) for seed in study.seeds()]
@@ -168,16 +159,16 @@ def _plan(study: Study, source: Source) -> Plan:
         **_RECIPE,
     )
     std = 1 if source.name == "cifar10" else 1 / 255
-    return dataclasses.replace(plan, blueprint=dataclasses.replace(plan.blueprint, mean=[0.0], std=[std]))
+    return dataclasses.replace(plan, backbone=plan.backbone._replace(normalisation=([0.0], [std])))
 
 
 def _run(study: Study, plan: Plan, key: list[Any], start: Start, figures: Result | None = None) -> Result:
     def model(plan: Plan) -> nn.Module:
-        made = papers_model(key[1], len(plan.data.classes), pretrained=key[2]).to(plan.team.device)
+        made = papers_model(key[1], len(plan.data.classes), pretrained=key[2]).to(plan.world.device)
         start(made, plan)
         return made
 
-    def measure(outcome: Outcome, _: Plan) -> Result:
+    def measure(outcome: TrainResult, _: Plan) -> Result:
         first, last = (100 * (outcome.history[i]["validation_accuracy"] or 0) for i in (0, -1))
         validation = 100 * outcome.metrics["test_accuracy"]
         return {
@@ -198,7 +189,7 @@ def _sup_walsh(study: Study, projection: Any, model: nn.Module, plan: Plan) -> N
         plan.training_pair(),
         steps=_steps(study),
         projection=projection,
-        seed=plan.options.seed,
+        seed=plan.config.seed,
         progress=study.progress,
     )
 
@@ -208,4 +199,6 @@ def _real_steps(study: Study, model: nn.Module, plan: Plan) -> None:
     size, train = len(plan.data.classes), plan.data.train
     rows = torch.randint(len(train), (size * _steps(study),)).numpy()
     steps = plan.with_data(train=train.take(rows), val=plan.data.val.take(slice(0)))
-    train_model(steps.varied(optimizer="adam", momentum=0.9, rate=_RATE, batch_size=size, epochs=1), model)
+    train_model(
+        steps.with_options(optimizer="adam", momentum=0.9, rate=_RATE, batch_size=size, epochs=1), model
+    )

@@ -7,17 +7,17 @@ from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 
+from orthokit._core.distributed import process_group
 from orthokit._core.errors import InputError
 from orthokit._core.files import replace_files
 from orthokit._core.hardware import describe
 from orthokit._core.tables import Table
+from orthokit.experiments import ResultCache
 from orthokit.papers._findings import Findings
 from orthokit.papers._study import SCALES, Study
 from orthokit.papers.catalogue import EXPERIMENTS
 from orthokit.report import png
-from orthokit.training._ledger import Ledger
-from orthokit.training._run_folder import claim
-from orthokit.training._team import joined
+from orthokit.runs import claim
 
 
 @dataclass(frozen=True, repr=False)
@@ -58,18 +58,18 @@ def reproduce(
     _check(experiment, scale, places, seeds, epochs)
     module, function = EXPERIMENTS[experiment].function.split(".")
     folder = Path(out or "runs/papers").expanduser() / f"{experiment}-{scale}"
-    with joined(device) as team, ExitStack() as stack:
-        if team.size > 1 and experiment != "ocnn-accuracy":
+    with process_group(device) as world, ExitStack() as stack:
+        if world.world_size > 1 and experiment != "ocnn-accuracy":
             raise InputError(f"{experiment} runs in one process. Start it without torchrun.")
-        if team.leads:
+        if world.is_primary:
             stack.enter_context(claim(folder, experiment))
-        ledger = Ledger(folder / "runs.jsonl", team)
-        study = Study(scale, places, team, folder, ledger, seeds, epochs, only, progress)
+        cache = ResultCache(folder / "runs.jsonl", world)
+        study = Study(scale, places, world, folder, cache, seeds, epochs, only, progress)
         findings: Findings = getattr(importlib.import_module(f"orthokit.papers.{module}"), function)(study)
         if not findings.rows:
             raise InputError(" ".join(study.not_measured))
         result = Reproduction(folder, findings.table(), _notes(study, findings))
-        if team.leads:
+        if world.is_primary:
             _save(result, experiment, findings)
     return result
 
@@ -88,8 +88,8 @@ def _notes(study: Study, findings: Findings) -> list[str]:
     ignored = sorted(set(study.only) - study.choices)
     seeds = "Seed 0" if findings.seeds == 1 else f"Seeds 0 to {findings.seeds - 1}"
     return [
-        f"{seeds}, at {study.scale} scale, on {describe(study.team.device)}, "
-        f"in {study.ledger.seconds / 60:.1f} minutes."
+        f"{seeds}, at {study.scale} scale, on {describe(study.world.device)}, "
+        f"in {study.cache.seconds / 60:.1f} minutes."
         + " ± is a 95% interval over the seeds."
         * (findings.seeds > 1),
         *[f"- --only {' '.join(ignored)} matched nothing, and had no effect."] * bool(ignored),

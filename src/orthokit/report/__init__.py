@@ -1,5 +1,7 @@
 """Plots, each a function that returns a matplotlib figure, and the offline page that holds them."""
 
+import importlib
+
 from orthokit.report._class_plots import map_rows as map_rows
 from orthokit.report._class_plots import (
     plot_class_accuracy,
@@ -9,17 +11,23 @@ from orthokit.report._class_plots import (
     plot_margins,
     plot_mean_latents,
 )
+from orthokit.report._figures import layer_title as layer_title
 from orthokit.report._figures import png as png
-from orthokit.report._inspection import Inspection
-from orthokit.report._inspection import Samples as Samples
-from orthokit.report._inspection import inspect_model as inspect_model
-from orthokit.report._inspection import short_origin as short_origin
 from orthokit.report._page import Picture as Picture
 from orthokit.report._page import Section as Section
+from orthokit.report._page import render as render
+from orthokit.report._page import short_origin as short_origin
 from orthokit.report._page import write_page as write_page
 from orthokit.report._plots import plot_curves, plot_differences, plot_lines, plot_redundancy, plot_spectra
 from orthokit.report._sections import class_sections as class_sections
 from orthokit.report._sections import latent_sections as latent_sections
+
+
+def __getattr__(name: str) -> object:
+    if name == "Inspection":  # It is public here, and built on these plots.
+        return importlib.import_module("orthokit.inspection").Inspection
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
 
 # Other names above are shared with higher packages, and are not public.
 __all__ = [

@@ -39,6 +39,11 @@ class Section:
     code: str = ""
 
 
+def short_origin(origin: Any) -> str:
+    """Name a sample without the folders above its class, which a shared page should not reveal."""
+    return "/".join(origin.parts[-2:]) if isinstance(origin, Path) else f"number {origin}"
+
+
 def render(title: str, verdict: str, sections: Sequence[Section], template: str = "page.html") -> str:
     """Return a page with the verdict first. The template ``sections.html`` gives the sections alone."""
     from jinja2 import Environment, PackageLoader, StrictUndefined

@@ -15,9 +15,10 @@ from orthokit._core.errors import Diverged, InputError
 from orthokit._core.isolation import hold_statistics, reseed
 from orthokit._core.progress import progress_bar
 from orthokit.data import Split, batch_count, epoch_draws, read_ahead
+from orthokit.inference import Scorer
+from orthokit.training._evaluate import evaluate
 from orthokit.training._graph import Replayed
-from orthokit.training._metrics import Scorer, answer
-from orthokit.training._optimizers import rate_shares
+from orthokit.training._optimizers import lr_scales
 from orthokit.training._plan import Plan
 from orthokit.training._step import Step
 
@@ -25,7 +26,7 @@ Row = dict[str, float | None]
 
 
 @dataclass
-class Progress:
+class TrainState:
     """How far a run has come. With the model's weights, it is all that continuing needs."""
 
     member: int = 0
@@ -39,85 +40,79 @@ class Progress:
     """The best epoch so far, which validation images it got right, and its weights."""
 
 
-Offer = Callable[[Callable[[], Progress]], None]
-"""Called after each step, with a way to get the progress if it is time to save it."""
+MaybeSave = Callable[[Callable[[], TrainState]], None]
+"""Called after each step, with a way to get the state if it is time to save it."""
 
 
-def fit(model: nn.Module, plan: Plan, progress: Progress, offer: Offer) -> None:
-    """Train the model in place, from where ``progress`` stands, and record there how it went."""
-    options, recipe, team, train = plan.options, plan.recipe, plan.team, plan.data.train
-    device, per_epoch = team.device, batch_count(len(train), recipe.batch_size)
-    steps, seed = recipe.epochs * per_epoch, options.seed + 2**63 * progress.member
+def fit(model: nn.Module, plan: Plan, state: TrainState, maybe_save: MaybeSave) -> None:
+    """Train the model in place, from where ``state`` stands, and record there how it went."""
+    config, world, train = plan.config, plan.world, plan.data.train
+    device, per_epoch = world.device, batch_count(len(train), config.batch_size)
+    steps, seed = config.epochs * per_epoch, config.seed + 2**63 * state.member
     step = Step(model, plan, _gradient_weight(plan, per_epoch))
-    if progress.optimizers is not None:
-        step.restore(progress.optimizers)
-    run = Replayed(step, device) if options.graph and device.type == "cuda" and team.size == 1 else step
-    scorer = Scorer(model, plan.blueprint.normaliser().to(device))
-    progress.loss_sum, origin = progress.loss_sum.to(device), time.perf_counter() - progress.seconds
+    if state.optimizers is not None:
+        step.restore(state.optimizers)
+    run = Replayed(step, device) if config.graph and device.type == "cuda" and world.world_size == 1 else step
+    scorer = Scorer(model, dataclasses.replace(config.spec, views=1))
+    state.loss_sum, origin = state.loss_sum.to(device), time.perf_counter() - state.seconds
 
     def validate(epoch: int) -> Tensor:
-        with torch.autocast(device.type, torch.bfloat16, recipe.precision == "bfloat16"):
-            right = answer(scorer, plan.data.val, team).right
-        if (
-            len(right)
-            and options.keep != "last"
-            and (not progress.best or right.sum() > progress.best[1].sum())
-        ):
-            progress.best = epoch, right, copy.deepcopy(model.state_dict())
-        return right
+        with torch.autocast(device.type, torch.bfloat16, config.precision == "bfloat16"):
+            correct = evaluate(scorer, plan.data.val, world).correct
+        if len(correct) and config.keep != "last" and (not state.best or correct.sum() > state.best[1].sum()):
+            state.best = epoch, correct, copy.deepcopy(model.state_dict())
+        return correct
 
-    def checked() -> Progress:
-        if not (progress.loss_sum + nn.utils.get_total_norm(model.parameters())).isfinite():
+    def checked() -> TrainState:
+        if not (state.loss_sum + nn.utils.get_total_norm(model.parameters())).isfinite():
             raise Diverged(
-                f"Training diverged in epoch {math.ceil(progress.step / per_epoch)}. "
-                f"Use a --rate below {recipe.rate:g}"
-                + ", or a lower --strength" * bool(recipe.strength)
-                + "."
+                f"Training diverged in epoch {math.ceil(state.step / per_epoch)}. "
+                f"Use a --rate below {config.lr:g}{', or a lower --strength' if config.penalty else ''}."
             )
-        return dataclasses.replace(progress, optimizers=step.state(), seconds=time.perf_counter() - origin)
+        return dataclasses.replace(state, optimizers=step.state(), seconds=time.perf_counter() - origin)
 
     model.train()
-    if recipe.pretrained:
+    if config.pretrained:
         # Small batches' statistics would move every feature from under the fitted head.
         hold_statistics(model)
-        if progress.step == 0 < steps:  # That head may be better than anything that training makes of it.
+        if state.step == 0 < steps:  # That head may be better than anything that training makes of it.
             validate(0)
-    with progress_bar("Training", steps - progress.step, show=plan.shows_progress) as advance:
-        for epoch in range(progress.step // per_epoch + 1, recipe.epochs + 1):
-            draws = epoch_draws(len(train), recipe.batch_size, seed, epoch, train.rows.device)
-            draws = team.share(draws[progress.step % per_epoch :], 1)
-            shares = rate_shares(recipe, torch.arange(progress.step, epoch * per_epoch, device=device), steps)
-            for (pixels, labels, moves), share in zip(_batches(train, draws, device), shares, strict=True):
-                reseed(hash((seed, progress.step, team.rank)), device)  # For dropout.
-                progress.loss_sum += run(pixels, labels, moves, share)
-                progress.step += 1
+    with progress_bar("Training", steps - state.step, show=plan.config.progress) as advance:
+        for epoch in range(state.step // per_epoch + 1, config.epochs + 1):
+            draws = epoch_draws(len(train), config.batch_size, seed, epoch, train.rows.device)
+            draws = world.shard(draws[state.step % per_epoch :], 1)
+            scales = lr_scales(config, torch.arange(state.step, epoch * per_epoch, device=device), steps)
+            for (pixels, labels, moves), lr_scale in zip(_batches(train, draws, device), scales, strict=True):
+                reseed(hash((seed, state.step, world.rank)), device)  # For dropout.
+                state.loss_sum += run(pixels, labels, moves, lr_scale)
+                state.step += 1
                 advance()
-                if progress.step % per_epoch == 0:
+                if state.step % per_epoch == 0:
                     # Reading the loss only once an epoch keeps a GPU busy.
                     checked()
-                    loss = sum(team.gather(progress.loss_sum.item())) / (team.size * per_epoch)
-                    right = validate(epoch)
-                    accuracy = right.double().mean().item() if len(right) else None
+                    loss = sum(world.all_gather(state.loss_sum.item())) / (world.world_size * per_epoch)
+                    correct = validate(epoch)
+                    accuracy = correct.double().mean().item() if len(correct) else None
                     row = {"epoch": epoch, "loss": loss, "validation_accuracy": accuracy}
                     row["seconds"] = time.perf_counter() - origin
-                    progress.history.append(
-                        {"member": progress.member + 1} | row if options.members > 1 else row
+                    state.history.append(
+                        {"member": state.member + 1} | row if config.spec.architecture.members > 1 else row
                     )
-                    progress.loss_sum.zero_()
-                offer(checked)
-    kept = recipe.epochs
-    if best := progress.best:
+                    state.loss_sum.zero_()
+                maybe_save(checked)
+    kept = config.epochs
+    if best := state.best:
         last = validate(kept) if best[0] != kept else best[1]
-        if options.keep == "best" or is_clearly_better(best[1], last):
+        if config.keep == "best" or is_clearly_better(best[1], last):
             kept = best[0]
             model.load_state_dict(best[2])
     model.zero_grad()
-    progress.kept_epoch, progress.seconds = max(progress.kept_epoch, kept), time.perf_counter() - origin
+    state.kept_epoch, state.seconds = max(state.kept_epoch, kept), time.perf_counter() - origin
 
 
-def is_clearly_better(right: Tensor, other_right: Tensor) -> bool:
+def is_clearly_better(correct: Tensor, other_correct: Tensor) -> bool:
     """Return whether one model beats another on the same images by over two standard errors (McNemar)."""
-    lead, disagreements = int(right.sum() - other_right.sum()), int((right != other_right).sum())
+    lead, disagreements = int(correct.sum() - other_correct.sum()), int((correct != other_correct).sum())
     return lead > 2 * math.sqrt(disagreements)
 
 
@@ -129,10 +124,10 @@ def _batches(train: Split, draws: Tensor, device: torch.device) -> Iterator[list
 
 
 def _gradient_weight(plan: Plan, per_epoch: int) -> float:
-    team, size = plan.team, math.ceil(len(plan.data.train) / per_epoch)
-    if size < 2 * team.size:
+    world, size = plan.world, math.ceil(len(plan.data.train) / per_epoch)
+    if size < 2 * world.world_size:
         raise InputError(
-            f"Batches of {size} images are too small for {team.size} processes, which need two each. "
+            f"Batches of {size} images are too small for {world.world_size} processes, which need two each. "
             "Raise --batch-size, or use fewer processes."
         )
-    return len(team.share(torch.arange(size))) * team.size / size
+    return len(world.shard(torch.arange(size))) * world.world_size / size

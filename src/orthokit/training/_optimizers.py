@@ -6,23 +6,23 @@ import torch
 from torch import Tensor, nn
 from torch.optim import SGD, AdamW, Optimizer
 
+from orthokit.config.run_config import RunConfig
 from orthokit.heads import CodeHead, OSLHead
 from orthokit.operators import named_layers
-from orthokit.training._muon import Muon
-from orthokit.training._recipe import Recipe
+from orthokit.optim import Muon
 
 # At Muon's high rates, AdamW would soon undo the whitened stem and the fitted head.
 _ENDS_RATE_SHARE, _MOST_HEAD_SHARE = 0.15, 2.0
 _STEP_DOWNS = (0.3, 0.6, 0.8)
 
 
-def make_optimizers(model: nn.Module, recipe: Recipe, classes: int) -> list[Optimizer]:
+def make_optimizers(model: nn.Module, config: RunConfig, classes: int) -> list[Optimizer]:
     """Return the recipe's optimisers, at their peak rates. Biases and normalisation weights do not decay.
 
     Each rate is a tensor on the device, so that a CUDA graph can follow the schedule.
     """
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    muon, device = recipe.optimizer == "muon", trained[0].device
+    muon, device = config.optimizer == "muon", trained[0].device
     stem, head = _ends(model)
     matrices = [parameter for parameter in trained if parameter.ndim > 1]
     # Muon is meant for hidden layers that mix their inputs, and leaves the others to AdamW.
@@ -34,36 +34,36 @@ def make_optimizers(model: nn.Module, recipe: Recipe, classes: int) -> list[Opti
     head_share = min(_MOST_HEAD_SHARE, _ENDS_RATE_SHARE * max(1, classes / 10) ** 0.5)
 
     def group(parameters: list[nn.Parameter], share: float, decay: float) -> dict[str, Any]:
-        rate = torch.tensor(recipe.rate * (share if muon else 1), device=device)
+        rate = torch.tensor(config.lr * (share if muon else 1), device=device)
         return {"params": parameters, "lr": rate, "weight_decay": decay}
 
     groups = [
-        group([weight for weight in matrices if weight in others], _ENDS_RATE_SHARE, recipe.weight_decay),
+        group([weight for weight in matrices if weight in others], _ENDS_RATE_SHARE, config.weight_decay),
         group(
             [weight for weight in matrices if weight in head],
             head_share,
-            recipe.weight_decay * (_ENDS_RATE_SHARE / head_share if muon else 1),
+            config.weight_decay * (_ENDS_RATE_SHARE / head_share if muon else 1),
         ),
         group([parameter for parameter in trained if parameter.ndim <= 1], 1, 0.0),
     ]
-    if recipe.optimizer == "sgd":
-        return [SGD(groups, momentum=recipe.momentum, nesterov=recipe.momentum > 0, fused=True)]
-    betas = (0.9, 0.99) if muon else (recipe.momentum, 0.999)
+    if config.optimizer == "sgd":
+        return [SGD(groups, momentum=config.momentum, nesterov=config.momentum > 0, fused=True)]
+    betas = (0.9, 0.99) if muon else (config.momentum, 0.999)
     optimizers: list[Optimizer] = [AdamW(groups, betas=betas, fused=True, capturable=device.type == "cuda")]
     if hidden:
         optimizers.append(
-            Muon(hidden, torch.tensor(recipe.rate, device=device), recipe.weight_decay, recipe.momentum)
+            Muon(hidden, torch.tensor(config.lr, device=device), config.weight_decay, config.momentum)
         )
     return optimizers
 
 
-def rate_shares(recipe: Recipe, steps: Tensor, total: int) -> Tensor:
+def lr_scales(config: RunConfig, steps: Tensor, total: int) -> Tensor:
     """Return the share of the peak rate at each of the steps."""
     done = (steps + 0.5) / total
-    if recipe.schedule == "linear":
-        rise = 0.05 if recipe.optimizer == "muon" else 0.15
+    if config.schedule == "linear":
+        rise = 0.05 if config.optimizer == "muon" else 0.15
         return torch.minimum(done / rise, (1 - done) / (1 - rise))
-    if recipe.schedule == "steps":
+    if config.schedule == "steps":
         return 0.2 ** sum((done > point for point in _STEP_DOWNS), torch.zeros_like(done))
     return torch.ones_like(done)
 

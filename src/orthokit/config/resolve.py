@@ -1,0 +1,137 @@
+"""Resolving options, once: those that were given stand, and the rest follow from the data's size."""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import torch
+
+from orthokit._core.hardware import has_fast_bfloat16
+from orthokit._core.registry import HEADS
+from orthokit.config.backbone import Backbone
+from orthokit.config.options import LOCAL, PENALTY_SETTINGS, Options
+from orthokit.config.run_config import ModelSpec, RunConfig
+from orthokit.data import Augmentation, PixelFormat, batch_count
+from orthokit.heads import head_kind
+from orthokit.models import Architecture
+from orthokit.penalties import DEFAULT_STRENGTHS
+
+_SWIFT_WIDTHS = {"cpu": 0.5, "cuda": 1.0}
+# Within these, the code head and the penalty measure no worse than without, for the same time.
+_MOST_CODED, _PENALISED_BELOW = 100, 1000
+_LRS = {"muon": 0.012, "adam": 0.005, "sgd": 0.2}
+_FINE_TUNING_LRS = {"muon": 3e-4, "adam": 1e-4, "sgd": 3e-3}
+# With fewer images in a class, the fitted head is hard to beat, and validation is too small to tell.
+_FINE_TUNE_FROM = 50
+_GPU_EPOCHS = 4  # A GPU affords this many times the epochs, and still takes seconds.
+
+
+class DataSummary(NamedTuple):
+    """What the defaults depend on. ``mirrors`` is whether a mirror image is known to keep its class."""
+
+    classes: list[str]
+    train_size: int
+    mirrors: bool
+
+
+def resolve(options: Options, backbone: Backbone, data: DataSummary, device: torch.device) -> RunConfig:
+    """Return the run that these options describe."""
+    given = {name: value for name, value in vars(options).items() if value not in (None, "auto")}
+    settings = vars(options) | _methods(options, backbone, data, device) | given
+    settings |= {"model": backbone.name, "stages": backbone.stages, "pretrained": backbone.pretrained}
+    kind = head_kind(settings["head"])
+    settings |= (
+        _recipe(settings, backbone, data, device) | dict(kind.defaults) | _without(given, "pretrained")
+    )
+    architecture = Architecture(
+        backbone.name,
+        settings["width"],
+        backbone.input_shape,
+        len(data.classes),
+        settings["head"],
+        kind.arguments(len(data.classes), settings),
+        options.members,
+        backbone.stages,
+    )
+    assert backbone.normalisation is not None
+    mean, std = map(list, backbone.normalisation)
+    views = 1 if not options.tta else 6 if settings["flip"] else 3
+    layers = options.layers.split(",") if "," in options.layers else options.layers
+    penalty = {"kind": settings["penalty"], "layers": layers, "squared": options.squared}
+    derived = {
+        "settings": _without(settings, *LOCAL),
+        "spec": ModelSpec(data.classes, architecture, backbone.pixels, mean, std, views),
+        "penalty": None if settings["penalty"] == "none" else penalty | {"strength": settings["strength"]},
+        "augmentation": Augmentation(settings["shift"], settings["flip"], settings["cutout"]),
+        "lr": settings["rate"],
+    }
+    return RunConfig(
+        **{field.name: (settings | derived)[field.name] for field in dataclasses.fields(RunConfig)}
+    )
+
+
+def _without(settings: dict[str, Any], *names: str) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if name not in names}
+
+
+def _methods(options: Options, backbone: Backbone, data: DataSummary, device: torch.device) -> dict[str, Any]:
+    """Return the default head, penalty, optimiser and width. A method's own option also switches it on."""
+    changed, swift = options.changed().keys(), backbone.name == "swift"
+    usual = "code" if swift and len(data.classes) <= _MOST_CODED else "linear"
+    penalised = changed & PENALTY_SETTINGS or (swift and data.train_size < _PENALISED_BELOW)
+    return {
+        "head": next((head for head in HEADS if changed & head_kind(head).options), usual),
+        "penalty": "conv" if penalised else "none",
+        "optimizer": "adam" if backbone.pretrained else "muon",
+        "width": _SWIFT_WIDTHS[device.type] if swift else 1.0,
+    }
+
+
+def _recipe(
+    settings: dict[str, Any], backbone: Backbone, data: DataSummary, device: torch.device
+) -> dict[str, Any]:
+    """Return the default training settings. Each follows those before it, whether given or derived."""
+    pretrained, optimizer, on_gpu = backbone.pretrained, settings["optimizer"], device.type == "cuda"
+    batch_size = settings["batch_size"] or (32 if pretrained else _batch_size(data.train_size, on_gpu))
+    epochs = _epochs(settings, data, on_gpu) if settings["epochs"] is None else settings["epochs"]
+    lr = (_FINE_TUNING_LRS if pretrained else _LRS)[optimizer]
+    if optimizer == "muon" and not pretrained:
+        lr *= (batch_size / 128) ** 0.25
+    lr = settings["rate"] or lr
+    steps = max(1, epochs * batch_count(data.train_size, batch_size))
+    # What matters is how far decay alone would shrink a weight over the whole run.
+    shrinkage, strongest = (1, 5e-3) if optimizer == "sgd" else (min(12, 2 * math.sqrt(epochs)), 2)
+    return {
+        "epochs": epochs,
+        "batch_size": batch_size,
+        "rate": lr,
+        "momentum": 0.75 if optimizer == "muon" else 0.9,
+        "weight_decay": 0.0 if pretrained else min(shrinkage / (lr * steps), strongest),
+        "label_smoothing": 0.0 if pretrained else 0.2,
+        "shift": _shift(backbone.pixels, epochs),
+        "flip": data.mirrors,
+        "cutout": 0,
+        "strength": DEFAULT_STRENGTHS.get(settings["penalty"]),
+        "precision": "bfloat16" if has_fast_bfloat16(device) else "float32",
+    }
+
+
+def _epochs(settings: dict[str, Any], data: DataSummary, on_gpu: bool) -> int:
+    count, classes = data.train_size, len(data.classes)
+    if settings["pretrained"]:
+        fitted = settings["init"] == "data" and head_kind(settings["head"]).fittable
+        return 0 if fitted and settings["penalty"] == "none" and count < _FINE_TUNE_FROM * classes else 3
+    epochs = min(60, max(5, round(500 / math.sqrt(count) * max(1, classes / 10) ** 0.25)))
+    return min(200, epochs * _GPU_EPOCHS) if on_gpu else epochs
+
+
+def _batch_size(count: int, on_gpu: bool) -> int:
+    if on_gpu and count >= 4000:
+        return 500 if count >= 20_000 else 250
+    return 32 if count < 500 else 64 if count < 5000 else 128
+
+
+def _shift(pixels: PixelFormat, epochs: int) -> int:
+    """A short run has no time to overfit. Grey sets are mostly centred, and lose by long shifts."""
+    side = min(pixels.height, pixels.width)
+    return min(side // (8 if pixels.channels == 3 else 24), round(side * epochs / 128))

@@ -1,0 +1,3 @@
+"""Optimisers."""
+
+from orthokit.optim._muon import Muon

@@ -1,0 +1,75 @@
+"""The checkpoint of an unfinished run."""
+
+import io
+import pickle
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from orthokit._core.errors import InputError
+from orthokit._core.files import replace_files
+from orthokit.training._loop import TrainState
+
+_VERSION = 1
+# However slow the disk, saving takes no more of a run's time than this.
+_SAVING_SHARE = 0.05
+
+
+class Checkpointer:
+    """Holds a run's state, and if given a path, saves it there every so many seconds."""
+
+    def __init__(
+        self, state: dict[str, Any] | None = None, path: Path | None = None, every: float = 0
+    ) -> None:
+        self._state, self._path, self._every = state or {}, path, every
+        self.started = "model" in self._state
+        self._due = time.perf_counter() + every
+
+    def restore(self, model: nn.Module) -> TrainState:
+        """Give the model its saved weights, if there are any, and return how far it had come."""
+        if self.started:
+            model.load_state_dict(self._state.pop("model"))
+        return TrainState(**self._state.pop("progress", {}))
+
+    def begin(self) -> None:
+        """Mark the run as under way, so that even its first moments can be resumed."""
+        if not self.started:
+            self._write({})
+
+    def maybe_save(self, model: nn.Module, progress: Callable[[], TrainState]) -> None:
+        """Save, if it is time to."""
+        if self._path is not None and time.perf_counter() >= self._due:
+            contents = {"progress": vars(progress()), "model": model.state_dict()}
+            start = time.perf_counter()
+            self._write(contents)
+            self.started, end = True, time.perf_counter()
+            self._due = end + (self._every and max(self._every, (end - start) / _SAVING_SHARE))
+
+    def discard(self) -> None:
+        """Remove the saved state."""
+        if self._path is not None:
+            self._path.unlink(missing_ok=True)
+
+    def _write(self, contents: dict[str, Any]) -> None:
+        if self._path is not None:
+            # Through a buffer, so that a full disk is an OSError that names the file.
+            torch.save(self._state | contents | {"version": _VERSION}, buffer := io.BytesIO())
+            replace_files({self._path: buffer.getbuffer()})
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    """Read a saved state. Only tensors and plain values are accepted, never code."""
+    try:
+        state = torch.load(path, "cpu", weights_only=True)
+        version = state["version"]
+    except (RuntimeError, OSError, EOFError, KeyError, TypeError, pickle.UnpicklingError) as error:
+        raise InputError(
+            f"{path} is damaged. Pass --overwrite instead of --resume, to start again."
+        ) from error
+    if version > _VERSION:
+        raise InputError(f"{path} was written by a newer orthokit. Upgrade to resume it.")
+    return state

@@ -1,0 +1,124 @@
+import dataclasses
+import shlex
+import time
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+from scipy import stats
+
+import orthokit as ok
+from orthokit._core.distributed import World
+from orthokit.cli import main
+from orthokit.data import open_source
+from orthokit.experiments import _budget, _compare, _trials, make_plan, paired_difference
+
+pytestmark = pytest.mark.usefixtures("brief_sup_walsh")
+QUICK = {"width": 0.03, "epochs": 1, "share": 0.4, "device": "cpu", "report": False, "progress": False}
+
+
+def simulate(random, seeds, images, seed_spread, image_spread, effect=0.0):
+    """Six arms' answers. Each has its own luck with seeds and with images, and only the last an effect."""
+    skill = 1.5 + 2 * random.normal(size=images) + random.normal(size=(6, seeds, images))
+    skill += seed_spread * random.normal(size=(6, seeds, 1)) + image_spread * random.normal(
+        size=(6, 1, images)
+    )
+    skill[-1] += effect
+    return [paired_difference(arm > 0, skill[0] > 0, 5).verdict for arm in skill[1:]]
+
+
+@pytest.mark.parametrize("seeds", [2, 3, 8])
+@pytest.mark.parametrize(("seed_spread", "image_spread"), [(0, 0), (0.5, 0), (0, 1), (0.1, 0.5)])
+def test_equal_arms_get_a_verdict_at_most_one_time_in_twenty(seeds, seed_spread, image_spread):
+    random = np.random.default_rng(0)
+    wrong = sum(
+        set(simulate(random, seeds, 200, seed_spread, image_spread)) != {"cannot tell"} for _ in range(400)
+    )
+    assert stats.binomtest(wrong, 400, 0.05, "greater").pvalue > 0.01
+
+
+def test_a_simulated_effect_is_found():
+    random = np.random.default_rng(0)
+    assert np.mean([simulate(random, 5, 2000, 0.03, 0.3, 0.5)[-1] == "better" for _ in range(50)]) > 0.9
+
+
+def test_intervals_match_scipys():
+    scores, baseline = np.random.default_rng(0).normal(size=(2, 6))
+    found, expected = (
+        paired_difference(scores, baseline, 5),
+        stats.ttest_rel(scores, baseline).confidence_interval(0.99),
+    )
+    assert (found.mean - found.reach, found.mean + found.reach) == pytest.approx(expected)
+
+
+@pytest.fixture(scope="module")
+def planted(tmp_path_factory):
+    """A real comparison, in which one arm's penalty is so strong that it cannot learn."""
+    plain = {"head": "linear", "penalty": "none", "init": "data"}
+    arms = {
+        "baseline": plain,
+        "twin": dict(plain),
+        "ruined": plain | {"init": "default", "penalty": "conv", "strength": 1e4},
+    }
+    with mock.patch.object(_compare, "arms_for", return_value=arms):
+        yield ok.compare("digits", out=tmp_path_factory.mktemp("compare"), seeds=4, **QUICK)
+
+
+def test_a_planted_difference_is_found_and_no_other(planted):
+    assert [arm.difference and arm.difference.verdict for arm in planted.arms] == [
+        None,
+        "cannot tell",
+        "worse",
+    ]
+    assert "Worse than the tuned baseline: ruined." in repr(planted)
+
+
+def test_the_printed_command_trains_the_best_model(planted, tmp_path):
+    main([*shlex.split(planted.command)[1:], "--out", str(tmp_path), "--no-report", "--device", "cpu"])
+    weights = (load_file(folder / "model.safetensors") for folder in (tmp_path, planted.best.path))
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+def test_a_comparison_continues_where_it_stopped(planted):
+    cache = planted.path / "runs.jsonl"
+    cache.write_bytes(cache.read_bytes()[:-20])
+    with mock.patch.object(_trials, "_trial", side_effect=_trials._trial) as trial:
+        again = ok.compare("digits", out=planted.path, seeds=4, **QUICK)
+    assert trial.call_count == 1
+    assert [arm.test_accuracy for arm in again.arms] == [arm.test_accuracy for arm in planted.arms]
+    with pytest.raises(ok.InputError, match="other data or options"):
+        ok.compare("digits", out=planted.path, **QUICK | {"width": 0.1})
+
+
+def test_the_test_labels_choose_nothing(planted, tmp_path):
+    source = open_source("digits")
+    wrong = dataclasses.replace(source.parts["test"], labels=(source.parts["test"].labels + 1) % 10)
+    other = ok.compare(
+        dataclasses.replace(source, parts=source.parts | {"test": wrong}), out=tmp_path, seeds=4, **QUICK
+    )
+    assert [arm.settings for arm in other.arms] == [arm.settings for arm in planted.arms]
+    assert ok.load(other.best).options == ok.load(planted.best).options
+
+
+@pytest.mark.parametrize(
+    ("epoch", "minutes", "options"),
+    [
+        (1, None, {"epochs": 14}),
+        (20, 2, {"epochs": 4}),
+        (600, None, {"epochs": 1}),
+        (600, 5, {"epochs": 1, "share": 0.33}),
+    ],
+)
+def test_runs_are_cut_to_fit_and_the_default_budget_stretches(epoch, minutes, options):
+    plan = make_plan(open_source("digits"), ok.Options(), World(torch.device("cpu")))
+    with mock.patch.object(_budget, "_pilot", return_value=_budget._Costs(15, epoch, 0)):
+        assert (
+            _budget.fit_budget(plan, ok.Options(), {}, 5, minutes, time.perf_counter())["options"] == options
+        )
+
+
+def test_an_impossible_budget_is_refused(tmp_path):
+    with pytest.raises(ok.InputError, match="Raise --minutes"):
+        ok.compare("digits", out=tmp_path, minutes=1e-3, **QUICK)

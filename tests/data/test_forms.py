@@ -98,6 +98,11 @@ def test_an_ambiguous_table_names_the_cause(tmp_path, content, message):
         digest(tmp_path / "t.csv")
 
 
+def test_a_group_column_follows_its_images(tmp_path):
+    (tmp_path / "t.csv").write_text("path,label,group\nb.png,dog,p2\nc.png,cat,p1\na.png,dog,p3")
+    assert open_source(tmp_path / "t.csv").parts["train"].groups.tolist() == ["p1", "p3", "p2"]
+
+
 class Stream(IterableDataset):
     def __init__(self, items):
         self.items = items

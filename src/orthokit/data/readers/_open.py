@@ -19,8 +19,17 @@ Data = str | PathLike[str] | tuple[Any, Any] | Dataset[Any] | Source
 _FORMS = "a folder of class folders, a .csv table of paths and labels"
 
 
-def open_source(data: Data) -> Source:
+def open_source(
+    data: Data,
+    *,
+    labels: str | None = None,
+    images: str | None = None,
+    split_column: str | None = None,
+    exclude: str | None = None,
+) -> Source:
     """Open a named set, class folders, a table, an ``.npz`` file, an ``(x, y)`` pair or a ``Dataset``."""
+    if labels or images or split_column or exclude:
+        raise InputError("--labels, --images, --split-column and --exclude do not apply to this data.")
     if isinstance(data, Source):
         return data
     if isinstance(data, Dataset):

@@ -26,6 +26,8 @@ class Part:
 
     images: Images
     labels: NDArray[Any]
+    groups: NDArray[Any] | None = None
+    """Each image's group, such as its patient or video, as text. A cut keeps a group on one side."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,8 @@ class Source:
     """Files that are not used, other than the litter of operating systems."""
     place: Path | None = None
     """The folder or table that lists its files."""
+    reading: str = ""
+    """One line that says how the data was read."""
 
     def __post_init__(self) -> None:
         if len(self.classes) > MOST_CLASSES:
@@ -53,7 +57,10 @@ class Source:
 
 
 def source_of_files(
-    place: Path, files: dict[str, list[tuple[str, Path]]], skipped: Sequence[Path] = ()
+    place: Path,
+    files: dict[str, list[tuple[str, Path]]],
+    skipped: Sequence[Path] = (),
+    groups: dict[Path, str] | None = None,
 ) -> Source:
     """Return a source from each split's ``(class, file)`` pairs. The order of the pairs has no effect."""
     # macOS writes accents as separate characters, and a class must keep its name across systems.
@@ -64,7 +71,11 @@ def source_of_files(
     classes = sorted({name for pairs in files.values() for name, _ in pairs})
     index = {name: number for number, name in enumerate(classes)}
     parts = {
-        split: Part([path for _, path in pairs], np.array([index[name] for name, _ in pairs]))
+        split: Part(
+            [path for _, path in pairs],
+            np.array([index[name] for name, _ in pairs]),
+            np.array([groups[path] for _, path in pairs]) if groups else None,
+        )
         for split, pairs in files.items()
     }
     place = place.resolve()

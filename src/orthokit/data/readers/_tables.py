@@ -26,6 +26,7 @@ _TITLES = {
     ),
     "label": (("label",), ("class", "classname", "category", "target")),
     "split": (("split", "subset", "set"),),
+    "group": (("group",),),
 }
 _ROWS_SEARCHED = 30
 
@@ -57,12 +58,14 @@ def read_table(path: Path) -> Source:
     locate = _locator(path.parent)
     found: dict[tuple[str, Path], tuple[int, str]] = {}
     spellings: dict[str, tuple[int, str]] = {}
-    problems = []
+    problems, groups = [], {}
     for line, cells in rows:
         if cells == layout.header:  # Tables joined end to end repeat it.
             continue
         try:
             split, file, label = _entry(cells, layout, locate)
+            if "group" in layout.columns:
+                groups[file] = cells[layout.columns["group"]]
             earlier, other = found.setdefault((split, file), (line, label))
             if other != label:
                 raise InputError(f"{file.name} is {label!r} here and {other!r} on line {earlier}")
@@ -81,7 +84,7 @@ def read_table(path: Path) -> Source:
     files: dict[str, list[tuple[str, Path]]] = {}
     for (split, file), (_, label) in found.items():
         files.setdefault(split, []).append((label, file))
-    return source_of_files(path, files)
+    return source_of_files(path, files, groups=groups)
 
 
 def _rows(text: str, delimiter: str) -> Iterator[Row]:

@@ -20,7 +20,7 @@ from orthokit.init import orthogonal_
 SETTINGS = {
     "Cholesky": reparametrizers.CHOLESKY_ORTHO_PARAMS,
     "QR": reparametrizers.QR_ORTHO_PARAMS,
-    "Björck, pass-through": reparametrizers.BJORCK_PASS_THROUGH_ORTHO_PARAMS,
+    "Björck": reparametrizers.DEFAULT_ORTHO_PARAMS,
 }
 
 

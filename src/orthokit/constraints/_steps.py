@@ -46,10 +46,9 @@ def _estimated_norms(kernels: Tensor, taps: tuple[int, ...]) -> Tensor:
     Two power iterations are enough: an update has either a few dominant directions, as SGD's and Adam's
     do, or a flat spectrum, as Muon's does.
     """
-    _, matrices, rows, _ = kernels.shape
-    # Not random, so that every rank and every rerun agree.
-    left = torch.arange(rows, device=kernels.device, dtype=kernels.dtype).square_().cos_()
-    right = normalize(left.expand(matrices, 1, rows), dim=2) @ kernels
+    # The longest row cannot miss a dominant direction, and every rank and rerun agree on it.
+    longest = torch.linalg.vector_norm(kernels, dim=3, keepdim=True).square_().sum(0).argmax(1, keepdim=True)
+    right = kernels.gather(2, longest.expand(len(kernels), -1, 1, kernels.shape[3]))
     for _ in range(_POWER_ITERATIONS):
         right = normalize((right @ kernels.mT).sum(0), dim=2) @ kernels
     if len(kernels) > 1:

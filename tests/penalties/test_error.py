@@ -8,6 +8,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import orthokit as ok
+from orthokit._core.registry import PENALTIES
 from orthokit.operators import Geometry
 from orthokit.penalties import _evaluate, _fourier
 from orthokit.penalties._autograd import total_error
@@ -44,7 +45,7 @@ def test_the_fft_that_very_large_kernels_take_matches_the_dense_matrix(layer):
 @pytest.mark.parametrize("budget", [1, 5600, 2**24])
 @pytest.mark.parametrize("squared", [True, False])
 def test_batched_layers_and_banded_frequencies_change_nothing(monkeypatch, budget, squared):
-    monkeypatch.setattr(_evaluate, "_CPU_BUDGET", budget)
+    monkeypatch.setattr(_fourier, "_CPU_BUDGET", budget)
     shapes = [(4, 4, 3), (2, 10, 3, 2), (4, 6, 1), (6, 4, 2, 2)] * 2
     model = nn.Sequential(*(nn.Conv2d(*shape, groups=2) for shape in shapes)).double()
     model[:4].to(memory_format=torch.channels_last)
@@ -156,3 +157,18 @@ def test_a_first_call_in_inference_mode_leaves_training_possible():
         ok.orthogonality_error(layer)
     ours = with_gradient(ok.orthogonality_error(layer), layer.weight)
     assert_close(ours, with_gradient(dense_error(layer), layer.weight))
+
+
+def test_a_new_penalty_takes_one_file_and_one_registration(tmp_path, monkeypatch):
+    (tmp_path / "squares.py").write_text(
+        "from orthokit.penalties import matrix_penalty\n"
+        "@matrix_penalty(default_strength=0.25)\n"
+        "def squares(matrices):\n"
+        "    return matrices.square().sum((1, 2)), 2 * matrices\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(PENALTIES, "squares", "squares:squares")
+    layer = nn.Conv2d(2, 30, 3)
+    value = ok.OrthogonalityPenalty(layer, kind="squares").add_gradients_()
+    assert_close(value, layer.weight.square().sum() / 4)
+    assert_close(layer.weight.grad, layer.weight / 2)

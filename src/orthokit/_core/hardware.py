@@ -10,6 +10,14 @@ def at_least_float32(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """Return whether an allocation failed. On the CPU and on MPS, torch raises a plain ``RuntimeError``."""
+    phrases = ("DefaultCPUAllocator", "out of memory", "bad_alloc")
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
+        isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)
+    )
+
+
 def describe(device: torch.device) -> str:
     """Name what a figure was measured on."""
     cpu = f"{torch.cpu.get_capabilities().get('cpu_name')}, {torch.get_num_threads()} threads"

@@ -68,6 +68,27 @@ def observing(model: nn.Module) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def probing(model: nn.Module, *, training: bool) -> Iterator[None]:
+    """Let the model run in either mode without changing its buffers, its attributes or the random state."""
+    with seeded(0, device_of(model)), ExitStack() as undo:
+        for module in model.modules():
+            undo.callback(_restore_attributes, module, dict(vars(module)))
+            # It runs on copies, since writing a buffer back would break a backward pass that is pending.
+            for name, buffer in module._buffers.items():
+                undo.callback(module._buffers.__setitem__, name, buffer)
+                module._buffers[name] = None if buffer is None else buffer.clone()
+        with in_mode(model, training=training):
+            hold_statistics(model)  # A batch norm refuses to train on one sample.
+            yield
+
+
+def _restore_attributes(module: nn.Module, attributes: dict[str, Any]) -> None:
+    for name in vars(module).keys() - attributes.keys():
+        del vars(module)[name]
+    vars(module).update(attributes)
+
+
 class _Reached(Exception):
     """Ends a forward pass early, carrying a layer's input and output."""
 

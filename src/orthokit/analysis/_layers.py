@@ -12,8 +12,15 @@ from orthokit._core.errors import InputError
 from orthokit._core.isolation import device_of, observing
 from orthokit.analysis._norm import operator_norm
 from orthokit.analysis._spectrum import periodic_values
-from orthokit.heads import likely_examples, run
-from orthokit.operators import Action, Layer, checked_geometry, named_layers, weight_problem
+from orthokit.operators import (
+    Action,
+    Layer,
+    checked_geometry,
+    named_layers,
+    run,
+    weight_problem,
+    with_guessed_example,
+)
 from orthokit.penalties import orthogonality_error
 
 _QUANTILES = 257
@@ -62,20 +69,18 @@ def layer_inputs(model: nn.Module, example: Any = None) -> dict[nn.Module, tuple
         inputs = args[0] if args else next(iter(kwargs.values()))
         sizes.setdefault(layer, tuple(inputs.shape[-len(layer.kernel_size) :]))
 
+    def attempt(inputs: Any) -> None:
+        sizes.clear()
+        run(model, inputs)
+
     convolutions = [layer for layer in named_layers(model).values() if not isinstance(layer, nn.Linear)]
     with observing(model), ExitStack() as hooks:
         for layer in convolutions:
             hooks.enter_context(layer.register_forward_pre_hook(note, with_kwargs=True))
         if example is not None:
-            run(model, example.to(device_of(model)) if isinstance(example, Tensor) else example)
-        for guess in likely_examples(model) if example is None and convolutions else ():
-            try:
-                run(model, guess)
-                break
-            except (RuntimeError, AssertionError, TypeError, ValueError):
-                sizes.clear()
-    if example is None and convolutions and not sizes:
-        raise InputError(f"Cannot guess what input this {type(model).__name__} takes. Give an example batch.")
+            attempt(example.to(device_of(model)) if isinstance(example, Tensor) else example)
+        elif convolutions:
+            with_guessed_example(model, attempt)
     return sizes
 
 

@@ -3,10 +3,9 @@
 from orthokit.heads._attach import attach_code_head, attach_linear_head, attach_osl_head, to_linear
 from orthokit.heads._code_head import CodeHead, default_sharpness
 from orthokit.heads._ensemble import CodeEnsemble, joint_length
-from orthokit.heads._example import likely_examples
 from orthokit.heads._loss import DEFAULT_BETA, CodeLoss
 from orthokit.heads._osl import OSLHead
-from orthokit.heads._probe import find_classifiers, run, scores_of
+from orthokit.operators import find_classifiers, scores_of
 
 __all__ = [
     "DEFAULT_BETA",
@@ -20,8 +19,6 @@ __all__ = [
     "default_sharpness",
     "find_classifiers",
     "joint_length",
-    "likely_examples",
-    "run",
     "scores_of",
     "to_linear",
 ]

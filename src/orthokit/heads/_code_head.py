@@ -12,9 +12,10 @@ from orthokit._core.errors import InputError
 from orthokit._core.hardware import at_least_float32
 from orthokit._core.isolation import no_autocast
 from orthokit.codes import codebook
+from orthokit.operators import HeadModule
 
 
-class CodeHead(nn.Module):
+class CodeHead(HeadModule):
     """Score each class as ``-sharpness * mean((latent - code)**2)``.
 
     Codes have one norm, so the softmax is that of ``codes @ latent``, scaled. The scores are at least

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from orthokit._core.errors import InputError
 from orthokit.codes import codebook, default_length
 from orthokit.heads._attach import attach_code_head
-from orthokit.heads._probe import scores_of
+from orthokit.operators import scores_of
 
 
 class CodeEnsemble(nn.Module):

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from orthokit._core.errors import InputError
 from orthokit._core.hardware import at_least_float32
 from orthokit.heads._code_head import CodeHead
-from orthokit.heads._probe import scores_of
+from orthokit.operators import scores_of
 
 DEFAULT_BETA = 0.2
 # A rare class's few samples are soon fitted, so it needs more than the inverse of its count to keep up.

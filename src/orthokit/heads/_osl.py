@@ -4,9 +4,10 @@ import torch
 from torch import Tensor, nn
 
 from orthokit._core.errors import InputError
+from orthokit.operators import HeadModule
 
 
-class OSLHead(nn.Module):
+class OSLHead(HeadModule):
     """A learned classifier in which each class reads its own ``in_features // num_classes`` features.
 
     The class weights never overlap, so they stay orthogonal. Only those weights are stored.

@@ -8,10 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from orthokit._core.errors import InputError
-from orthokit._core.isolation import device_of, hooked, observable
-from orthokit.heads._example import likely_examples
-from orthokit.heads._probe import Classifier, find_classifiers, probing, run, scores_of
-from orthokit.operators import CONVOLUTIONS, check_materialised
+from orthokit._core.isolation import device_of, hooked, observable, probing
+from orthokit.operators import (
+    CONVOLUTIONS,
+    Classifier,
+    check_materialised,
+    find_classifiers,
+    run,
+    scores_of,
+    with_guessed_example,
+)
 
 # Modules that often follow a classifier, and that a head is better without.
 _REMOVABLE = (nn.ReLU, nn.Softmax, nn.LogSoftmax, nn.Sigmoid, nn.Dropout)
@@ -65,20 +71,14 @@ def replace(model: nn.Module, old: nn.Module, new: nn.Module, undo: ExitStack | 
                 undo.callback(model.set_submodule, name, old)
 
 
-def _working_example(model: nn.Module) -> Any:
-    failure = None
+def _working_example(model: nn.Module) -> Tensor:
+    def attempt(example: Tensor) -> Tensor:
+        run(model, example)
+        return example
+
     # Training mode asks more of the input, as auxiliary classifiers run too.
     with probing(model, training=True), torch.no_grad():
-        for example in likely_examples(model):
-            try:
-                run(model, example)
-            except (RuntimeError, AssertionError, ValueError, TypeError, IndexError) as error:
-                failure = failure or error
-            else:
-                return example
-    raise InputError(
-        f"Could not guess an input for this {type(model).__name__}. Pass a batch as example=..."
-    ) from failure
+        return with_guessed_example(model, attempt)
 
 
 def _missing_timm_classifier(model: Any) -> list[str]:

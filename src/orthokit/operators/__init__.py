@@ -1,6 +1,7 @@
-"""A layer as a linear operator. Stride, groups and dilation are handled here, once."""
+"""A layer as a linear operator, with its stride, groups and dilation, and its role in a model."""
 
 from orthokit.operators._action import Action, Size, check_memory, dense_matrix
+from orthokit.operators._example import with_guessed_example
 from orthokit.operators._geometry import CONVOLUTIONS, LAYERS, Geometry, Layer
 from orthokit.operators._layers import (
     check_materialised,
@@ -12,13 +13,18 @@ from orthokit.operators._layers import (
     weight_problem,
 )
 from orthokit.operators._response import dft_rows, distinct_frequencies, from_taps, half_spectrum, to_taps
+from orthokit.operators._roles import Role, layer_roles
+from orthokit.operators._trace import Classifier, HeadModule, find_classifiers, run, scores_of
 
 __all__ = [
     "CONVOLUTIONS",
     "LAYERS",
     "Action",
+    "Classifier",
     "Geometry",
+    "HeadModule",
     "Layer",
+    "Role",
     "Size",
     "check_materialised",
     "check_memory",
@@ -27,11 +33,16 @@ __all__ = [
     "dft_rows",
     "distinct_frequencies",
     "embedding_weights",
+    "find_classifiers",
     "from_taps",
     "half_spectrum",
+    "layer_roles",
     "named_layers",
+    "run",
+    "scores_of",
     "stored_weight",
     "to_taps",
     "weight_parameters",
     "weight_problem",
+    "with_guessed_example",
 ]

@@ -12,11 +12,8 @@ from torch import Tensor
 from orthokit._core.hardware import at_least_float32, has_fast_bfloat16
 from orthokit._core.isolation import no_autocast
 from orthokit.operators import Geometry, from_taps, to_taps
-from orthokit.penalties._fourier import fourier_errors
-from orthokit.penalties._rivals import RIVALS
+from orthokit.penalties._kind import penalty_kind
 
-# Bytes in a temporary tensor. A CPU wants them in its cache; a GPU wants few, large launches.
-_CPU_BUDGET, _GPU_BUDGET = 2**24, 2**28
 # Weights in a batch of layers. Layers larger than this gain nothing from sharing one.
 _CPU_BATCH, _GPU_BATCH = 2**18, 2**24
 # With fewer weights in a layer, a CPU is quicker in float32.
@@ -88,20 +85,16 @@ def _evaluate_batch(
     weights: list[Tensor], geometry: Geometry, formula: Formula, gradients: list[Tensor]
 ) -> Tensor:
     """Return the sum of the layers' values, and fill in ``gradients`` unless it is empty."""
-    if formula.kind != "conv":
+    kind = penalty_kind(formula.kind)
+    if kind.flattened:
         geometry = geometry.flattened()
     first = weights[0]
-    dtype = _product_type(formula, first)
+    dtype = _product_type(formula.products if kind.allows_bfloat16 else "float32", first)
     # The smaller Gram matrix gives the part of the error that training can remove, with no subtraction.
     tall = geometry.outputs > geometry.columns
     with no_autocast(first.device):
         kernels = _stack([to_taps(weight, geometry) for weight in weights], dtype, tall)
-        slopes: Tensor | None
-        if formula.kind in RIVALS:
-            values, slopes = RIVALS[formula.kind](kernels[0])
-        else:
-            budget = _CPU_BUDGET if first.is_cpu else _GPU_BUDGET
-            values, slopes = fourier_errors(kernels, geometry.taps, gradient=bool(gradients), budget=budget)
+        values, slopes = kind.errors(kernels, geometry.taps, bool(gradients))
     if not formula.squared:
         values = values.view(len(weights), -1).sum(1).sqrt()
     if slopes is not None and gradients:
@@ -128,10 +121,9 @@ def _stack(layers: list[Tensor], dtype: torch.dtype, tall: bool) -> Tensor:
     return joined.view(count, -1, rows, columns)
 
 
-def _product_type(formula: Formula, weight: Tensor) -> torch.dtype:
-    halved = formula.products == "bfloat16"
-    if formula.products == "quickest":
+def _product_type(products: str, weight: Tensor) -> torch.dtype:
+    use_bfloat16 = products == "bfloat16"
+    if products == "quickest":
         small = weight.is_cpu and weight.numel() < _CPU_BFLOAT16_FROM
-        halved = has_fast_bfloat16(weight.device) and weight.dtype != torch.float64 and not small
-    # The rivals look for one extreme entry or direction, which bfloat16 would misplace.
-    return torch.bfloat16 if halved and formula.kind not in RIVALS else at_least_float32(weight.dtype)
+        use_bfloat16 = has_fast_bfloat16(weight.device) and weight.dtype != torch.float64 and not small
+    return torch.bfloat16 if use_bfloat16 else at_least_float32(weight.dtype)

@@ -19,10 +19,13 @@ from torch import Tensor
 
 from orthokit._core.hardware import at_least_float32
 from orthokit.operators import half_spectrum
+from orthokit.penalties._kind import PenaltyKind
 from orthokit.penalties._products import multiply
 
 # The matrix grows with the square of the number of taps, so past this an FFT is cheaper.
 _LARGEST_DFT_MATRIX = 343
+# Bytes in a temporary tensor. A CPU wants them in its cache; a GPU wants few, large launches.
+_CPU_BUDGET, _GPU_BUDGET = 2**24, 2**28
 
 
 class _Band(NamedTuple):
@@ -35,7 +38,7 @@ class _Band(NamedTuple):
 
 
 def fourier_errors(
-    kernels: Tensor, taps: tuple[int, ...], *, gradient: bool, budget: int
+    kernels: Tensor, taps: tuple[int, ...], gradient: bool, budget: int | None = None
 ) -> tuple[Tensor, Tensor | None]:
     """Return each kernel's error, and if asked the gradient of their sum.
 
@@ -50,6 +53,7 @@ def fourier_errors(
     count, batch, rows, columns = kernels.shape
     flat = kernels.reshape(count, -1)
     frequencies = math.prod(2 * size - 1 for size in taps) // 2 + 1
+    budget = budget or (_CPU_BUDGET if kernels.is_cpu else _GPU_BUDGET)
     width = max(1, budget // (3 * max(flat.shape) * flat.itemsize))
     parts, total = [], None
     for start in range(0, frequencies, width):
@@ -61,6 +65,10 @@ def fourier_errors(
             slopes = slopes.view(-1, flat.shape[1])
             total = band.backward @ slopes if total is None else total.addmm_(band.backward, slopes)
     return functools.reduce(torch.add, parts), None if total is None else total.view(kernels.shape)
+
+
+conv = PenaltyKind(fourier_errors, default_strength=1e-4, flattened=False, allows_bfloat16=True)
+kernel = conv._replace(flattened=True)
 
 
 def _gram_errors(planes: Tensor, count: int, gradient: bool) -> tuple[Tensor, Tensor | None]:

@@ -2,24 +2,23 @@
 
 import math
 from collections.abc import Callable
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from orthokit._core.errors import InputError
+from orthokit._core.registry import PENALTIES
 from orthokit.operators import Geometry, Layer, weight_parameters
 from orthokit.penalties import _optimizer
 from orthokit.penalties._autograd import total_error
 from orthokit.penalties._evaluate import Formula
+from orthokit.penalties._kind import penalty_kind
 from orthokit.penalties._report import LayerReport, PenaltyReport
 from orthokit.penalties._selection import Selection, select
 
-Kind = Literal["conv", "kernel", "coherence", "srip", "spectral"]
 Precision = Literal["auto", "float32", "bfloat16"]
-
-DEFAULT_STRENGTHS = {"conv": 1e-4, "kernel": 1e-4, "coherence": 1e-3, "srip": 1e-3, "spectral": 1e-3}
 
 
 class OrthogonalityPenalty:
@@ -38,6 +37,7 @@ class OrthogonalityPenalty:
         precision: The type of the matrix products. Under autocast, ``auto`` is bfloat16 wherever that
             is quicker. Otherwise it is float32, or float64 for float64 weights.
         every: Run on every n-th step only, n times as strongly.
+        example: A batch on which ``auto`` sees the order in which the layers run. Most models need none.
 
     >>> model = nn.Sequential(nn.Conv2d(8, 8, 3), nn.ReLU())
     >>> _ = nn.init.zeros_(model[0].weight)
@@ -51,23 +51,27 @@ class OrthogonalityPenalty:
         self,
         model: nn.Module,
         strength: float | Callable[[int], float] | None = None,
-        kind: Kind = "conv",
+        kind: str = "conv",
         layers: Selection = "auto",
         *,
         squared: bool = True,
         precision: Precision = "auto",
         every: int = 1,
+        example: Any = None,
     ) -> None:
-        for name, value, choices in (("kind", kind, Kind), ("precision", precision, Precision)):
-            if value not in get_args(choices):
-                raise InputError(f"{name} must be one of {', '.join(get_args(choices))}, not {value!r}.")
-        self.strength = DEFAULT_STRENGTHS[kind] if strength is None else strength
+        for name, value, choices in (
+            ("kind", kind, PENALTIES),
+            ("precision", precision, get_args(Precision)),
+        ):
+            if value not in choices:
+                raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
+        self.strength = penalty_kind(kind).default_strength if strength is None else strength
         if not callable(self.strength) and not 0 <= self.strength < math.inf:
             raise InputError(f"strength must be finite and not negative, not {strength}.")
         if every < 1:
             raise InputError(f"every must be at least 1, not {every}.")
         self.kind, self.squared, self.precision, self.every = kind, squared, precision, every
-        self._rows = select(model, layers)
+        self._rows = select(model, layers, example)
         self._layers = [(layer, Geometry.of(layer)) for _, layer, reason in self._rows if reason is None]
 
     def __call__(self, step: int | None = None) -> Tensor:

@@ -1,17 +1,19 @@
 """Penalties on a kernel read as a plain matrix ``W``, whose smaller Gram matrix is ``G``.
 
 Each takes ``(batch, rows, columns)`` with ``rows <= columns``, and returns each matrix's value and gradient.
+They look for one extreme entry or direction, which bfloat16 would misplace.
 """
-
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from orthokit.penalties._kind import matrix_penalty
+
 _POWER_STEPS = 30
 
 
+@matrix_penalty(default_strength=1e-3)
 def coherence(matrices: Tensor) -> tuple[Tensor, Tensor]:
     """The largest entry of ``|G − I|``."""
     residual = _residual(matrices)
@@ -21,6 +23,7 @@ def coherence(matrices: Tensor) -> tuple[Tensor, Tensor]:
     return largest[:, 0], (slope + slope.mT) @ matrices
 
 
+@matrix_penalty(default_strength=1e-3)
 def srip(matrices: Tensor) -> tuple[Tensor, Tensor]:
     """The squared spectral norm of ``G − I``."""
     residual = _residual(matrices)
@@ -29,18 +32,12 @@ def srip(matrices: Tensor) -> tuple[Tensor, Tensor]:
     return image.square().sum((1, 2)), 2 * (image @ (vector.mT @ matrices) + vector @ (image.mT @ matrices))
 
 
+@matrix_penalty(default_strength=1e-3)
 def spectral(matrices: Tensor) -> tuple[Tensor, Tensor]:
     """Half of the square of the largest singular value of ``W``."""
     vector = _leading_vector(matrices @ matrices.mT)
     image = vector.mT @ matrices
     return image.square().sum((1, 2)) / 2, vector @ image
-
-
-RIVALS: dict[str, Callable[[Tensor], tuple[Tensor, Tensor]]] = {
-    "coherence": coherence,
-    "srip": srip,
-    "spectral": spectral,
-}
 
 
 def _residual(matrices: Tensor) -> Tensor:

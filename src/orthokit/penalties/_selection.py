@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
+from typing import Any
 
 from torch import nn
 
@@ -12,6 +13,7 @@ from orthokit.operators import (
     Geometry,
     Layer,
     embedding_weights,
+    layer_roles,
     named_layers,
     weight_parameters,
     weight_problem,
@@ -24,11 +26,13 @@ Selection = Rule | Iterable[Rule]
 _WRAPPERS = re.compile(r"^(?:(?:module|_orig_mod)\.)+")
 
 
-def select(model: nn.Module, selection: Selection) -> list[tuple[str, Layer, str | None]]:
+def select(
+    model: nn.Module, selection: Selection, example: Any = None
+) -> list[tuple[str, Layer, str | None]]:
     """Return each layer's name, the layer, and the reason to skip it, or None to take it."""
     layers = named_layers(model)
     if selection == "auto":
-        unwanted = _skipped_by_default(model, layers)
+        unwanted = _skipped_by_default(model, layers, example)
     else:
         wanted = layers.keys() if selection == "all" else _matching(layers, selection)
         unwanted = {name: "not selected" for name in layers if name not in wanted}
@@ -78,28 +82,18 @@ def _matches(rule: Rule, name: str, layer: Layer) -> bool:
     return rule(name, layer)
 
 
-def _skipped_by_default(model: nn.Module, layers: dict[str, Layer]) -> dict[str, str]:
-    embeddings = embedding_weights(model)
-    reasons = {}
+def _skipped_by_default(model: nn.Module, layers: dict[str, Layer], example: Any) -> dict[str, str]:
+    embeddings, roles = embedding_weights(model), layer_roles(model, example)
+    reasons, ends = {}, {}
     for name, layer in layers.items():
         if Geometry.of(layer).is_depthwise:
             reasons[name] = "depthwise: its only orthogonal filter at stride 1 is a single tap"
         elif not embeddings.isdisjoint(layer.parameters()):
             reasons[name] = "shares its weight with an embedding"
-    with_ends = _ends(layers) | reasons
-    # A model that is nothing but its two ends is still meant to be penalised.
-    return with_ends if len(with_ends) < len(layers) else reasons
-
-
-def _ends(layers: dict[str, Layer]) -> dict[str, str]:
-    """Name the stem and the output layers, whose scale the data and the loss should set."""
-    if not layers:
-        return {}
-    first, last = next(iter(layers)), next(reversed(layers))
-    ends = {first: "the stem"} if isinstance(layers[first], CONVOLUTIONS) else {}
-    width = Geometry.of(layers[last]).outputs
-    for name, layer in layers.items():
-        auxiliary = re.search("aux|head|classifier", name.lower()) and Geometry.of(layer).outputs == width
-        if name == last or auxiliary:
+        # The data and the loss should set the scale of the two ends.
+        elif roles.get(layer) == "head":
             ends[name] = "an output layer"
-    return ends
+        elif roles.get(layer) == "stem" and isinstance(layer, CONVOLUTIONS):
+            ends[name] = "the stem"
+    # A model that is nothing but its two ends is still meant to be penalised.
+    return reasons | ends if len(reasons | ends) < len(layers) else reasons

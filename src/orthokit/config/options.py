@@ -13,7 +13,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from orthokit._core.errors import InputError
 from orthokit._core.limits import LARGEST_SIDE, MOST_CONFIG_BYTES
-from orthokit._core.registry import HEADS, INITIALISERS
+from orthokit._core.registry import HEADS, INITIALISERS, PENALTIES
 
 LOCAL = ("out", "overwrite", "resume", "save_every", "report", "device", "graph", "compile", "progress")
 """The options that say where and how a run is carried out, and not what it learns."""
@@ -85,7 +85,7 @@ class Options:
     members: int = 1
     """Train this many networks, each on its slice of the code, and join them."""
 
-    penalty: Literal["auto", "none", "conv", "kernel", "coherence", "srip", "spectral"] = "auto"
+    penalty: Literal["auto", "none", *PENALTIES] = "auto"  # type: ignore[valid-type]
     """The orthogonality penalty. auto is conv for swift on under 1,000 images, and otherwise none."""
     strength: float | None = None
     """The penalty's weight in the loss."""

@@ -7,14 +7,13 @@ from typing import Any, NamedTuple
 import torch
 
 from orthokit._core.hardware import has_fast_bfloat16
-from orthokit._core.registry import HEADS
+from orthokit._core.registry import HEADS, PENALTIES, lookup
 from orthokit.config.backbone import Backbone
 from orthokit.config.options import LOCAL, PENALTY_SETTINGS, Options
 from orthokit.config.run_config import ModelSpec, RunConfig
 from orthokit.data import Augmentation, PixelFormat, batch_count
 from orthokit.heads import head_kind
 from orthokit.models import Architecture
-from orthokit.penalties import DEFAULT_STRENGTHS
 
 _SWIFT_WIDTHS = {"cpu": 0.5, "cuda": 1.0}
 # Within these, the code head and the penalty measure no worse than without, for the same time.
@@ -111,7 +110,9 @@ def _recipe(
         "shift": _shift(backbone.pixels, epochs),
         "flip": data.mirrors,
         "cutout": 0,
-        "strength": DEFAULT_STRENGTHS.get(settings["penalty"]),
+        "strength": None
+        if settings["penalty"] == "none"
+        else lookup(PENALTIES, settings["penalty"]).default_strength,
         "precision": "bfloat16" if has_fast_bfloat16(device) else "float32",
     }
 

@@ -12,7 +12,7 @@ from orthokit.heads._attach import attach_code_head, attach_linear_head, attach_
 from orthokit.heads._code_head import default_sharpness
 from orthokit.heads._ensemble import CodeEnsemble, joint_length
 from orthokit.heads._loss import DEFAULT_BETA, CodeLoss
-from orthokit.heads._probe import scores_of
+from orthokit.operators import scores_of
 
 Criterion = Callable[[Any, Tensor], Tensor]
 

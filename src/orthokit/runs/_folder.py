@@ -1,27 +1,23 @@
 """The folder that holds a run's files."""
 
-from orthokit.inference import CHECKPOINT, HISTORY, METRICS, MODEL, REPORT, SEEN
 import csv
 import io
 import itertools
 import json
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
 from filelock import FileLock, Timeout
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save
+from safetensors.torch import save
 from torch import Tensor
 
 from orthokit._core.errors import InputError
 from orthokit._core.files import replace_files
 from orthokit.data import Dataset
-from orthokit.training import TrainResult
-from orthokit.inference import model_bytes
-from orthokit.training import Plan
+from orthokit.inference import CHECKPOINT, HISTORY, METRICS, MODEL, REPORT, SEEN, model_bytes
+from orthokit.training import Plan, TrainResult
 
 _LOCK = ".lock"
 

@@ -8,12 +8,9 @@ from pathlib import Path
 from torch import Tensor
 
 from orthokit import analysis, report
-from orthokit.data import Source
 from orthokit.report import Picture, Section
-from orthokit.training import TrainResult
-from orthokit.training import Plan
-from orthokit.runs._summary import summary
-from orthokit.runs._summary import warnings
+from orthokit.runs._summary import summary, warnings
+from orthokit.training import Plan, TrainResult
 
 Preface = tuple[str, Sequence[Section]]
 
@@ -21,9 +18,7 @@ _MISTAKES = 16
 _LATENT_SECONDS = 1.5
 
 
-def write_report(
-    path: Path, plan: Plan, outcome: TrainResult, preface: Preface | None = None
-) -> None:
+def write_report(path: Path, plan: Plan, outcome: TrainResult, preface: Preface | None = None) -> None:
     """Write the page. A comparison gives its own verdict and sections as a ``preface``."""
     from scipy.stats import binomtest
 
@@ -61,7 +56,9 @@ def write_report(
         Section("Spectra", [note], [report.plot_spectra({"": layers})]),
         Section("Options", code="  ".join(settings)),
     ]
-    report.write_page(path, f"orthokit {'compare' if preface else 'train'} {plan.source.name}", verdict, sections)
+    report.write_page(
+        path, f"orthokit {'compare' if preface else 'train'} {plan.source.name}", verdict, sections
+    )
 
 
 def _mistakes(plan: Plan, outcome: TrainResult) -> list[Picture]:

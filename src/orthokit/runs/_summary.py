@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from orthokit.data import Source
 from orthokit.training import Plan
 
 _NAMED = 5

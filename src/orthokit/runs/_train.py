@@ -9,28 +9,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from orthokit._core.errors import InputError
-from orthokit.data import Data, Source, open_source
-from orthokit.training import run_experiment
-from orthokit.inference import read_model
-from orthokit.training import make_plan
-from orthokit.training import Checkpointer
-from orthokit.training import read_checkpoint
-from orthokit.inference import METRICS
-from orthokit.inference import MODEL
-from orthokit.inference import REPORT
-from orthokit.inference import CHECKPOINT
-from orthokit.runs._folder import claim
-from orthokit.runs._folder import learnt_from
-from orthokit.runs._folder import refuse_if_used
-from orthokit.inference import seen_images
-from orthokit.runs._folder import write_run
-from orthokit.runs._report import Preface
-from orthokit.runs._report import write_report
-from orthokit.runs._summary import summary
-from orthokit.runs._summary import warnings
 from orthokit._core.distributed import World, process_group
+from orthokit._core.errors import InputError
 from orthokit.config.options import LOCAL, Options, flag
+from orthokit.data import Data, Source, open_source
+from orthokit.inference import CHECKPOINT, METRICS, MODEL, REPORT, read_model, seen_images
+from orthokit.runs._folder import claim, learnt_from, refuse_if_used, write_run
+from orthokit.runs._report import Preface, write_report
+from orthokit.runs._summary import summary, warnings
+from orthokit.training import Checkpointer, make_plan, read_checkpoint, run_experiment
 
 
 @dataclass(frozen=True)

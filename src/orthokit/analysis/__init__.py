@@ -5,6 +5,7 @@ from orthokit.analysis._dissection import Dissection, dissect
 from orthokit.analysis._frechet import frechet_distance
 from orthokit.analysis._layers import LayerSummary, filter_similarity, layer_inputs, summarise_layers
 from orthokit.analysis._norm import operator_norm
+from orthokit.analysis._pgd import pgd_attack
 from orthokit.analysis._redundancy import channel_correlations, mean_off_diagonal
 from orthokit.analysis._retrieval import Retrieval, retrieval
 from orthokit.analysis._separation import Separation, class_separation
@@ -30,6 +31,7 @@ __all__ = [
     "layer_inputs",
     "mean_off_diagonal",
     "operator_norm",
+    "pgd_attack",
     "retrieval",
     "simba",
     "singular_values",

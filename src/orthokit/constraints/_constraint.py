@@ -33,6 +33,7 @@ class OrthogonalConstraint:
         layers: ``auto`` is every layer but the head. The other choices are the penalty's.
         steps: Steps after each update. More hold the layers closer, and each costs as much as the first.
         max_update: When attached, an update is shortened to about this spectral norm.
+        example: An input, to find the head by. By default a small one is guessed.
 
     >>> from orthokit.init import orthogonal_
     >>> layer = orthogonal_(nn.Conv2d(8, 8, 3))
@@ -47,14 +48,20 @@ class OrthogonalConstraint:
     """
 
     def __init__(
-        self, model: nn.Module, layers: Selection = "auto", *, steps: int = 1, max_update: float = 0.3
+        self,
+        model: nn.Module,
+        layers: Selection = "auto",
+        *,
+        steps: int = 1,
+        max_update: float = 0.3,
+        example: Any = None,
     ) -> None:
         if not isinstance(steps, int) or steps < 1:
             raise InputError(f"steps must be a whole number of at least 1, not {steps}.")
         if not max_update > 0:
             raise InputError(f"max_update must be above 0, not {max_update}.")
         self.steps, self.max_update = steps, max_update
-        self._rows = select_layers(model, layers)
+        self._rows = select_layers(model, layers, example)
         self._layers = [(name, layer) for name, layer, reason in self._rows if reason is None]
         self._stacks = stacks(self._layers)
         for stack in self._stacks:

@@ -11,8 +11,6 @@ from orthokit._core.hardware import at_least_float32
 from orthokit.operators import Geometry, Layer, from_taps, to_taps
 from orthokit.penalties import fourier_errors
 
-# Bytes in a temporary tensor. A CPU wants them in its cache; a GPU wants few, large launches.
-_CPU_BUDGET, _GPU_BUDGET = 2**24, 2**28
 # Larger layers gain nothing from sharing a batch.
 _MOST_STACKED_WEIGHTS = 2**19
 
@@ -44,8 +42,7 @@ class Stack:
 
     def gradients(self, kernels: Tensor) -> tuple[Tensor, Tensor]:
         """Return each matrix's orthogonality error, and its gradient within the kernel's window."""
-        budget = _CPU_BUDGET if kernels.is_cpu else _GPU_BUDGET
-        errors, gradients = fourier_errors(kernels, self.taps, gradient=True, budget=budget)
+        errors, gradients = fourier_errors(kernels, self.taps, gradient=True)
         assert gradients is not None
         return errors, self.within_window(gradients)
 

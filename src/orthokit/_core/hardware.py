@@ -10,6 +10,16 @@ def at_least_float32(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
+def float64_device(device: torch.device) -> torch.device:
+    """Return where to compute in float64 with tensors from this device. Apple's MPS has no such type."""
+    return torch.device("cpu") if device.type == "mps" else device
+
+
+def to_float64(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the tensor in float64, on a device that has that type."""
+    return tensor.to(float64_device(tensor.device)).double()
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """Return whether an allocation failed. On the CPU and on MPS, torch raises a plain ``RuntimeError``."""
     phrases = ("DefaultCPUAllocator", "out of memory", "bad_alloc")

@@ -1,6 +1,8 @@
 """Contexts that let us run a user's model and leave no trace on it or on the process."""
 
+import os
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -11,6 +13,25 @@ from torch import Tensor, nn
 from orthokit._core.errors import InputError
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
+
+_lock = threading.RLock()
+
+
+def global_state_lock() -> AbstractContextManager[Any]:
+    """Return the lock to hold while a setting of the whole process, such as the random state, is changed.
+
+    Threads that overlapped would draw each other's numbers, and restore each other's settings.
+    """
+    return _lock
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+if sys.platform != "win32":  # The thread that holds the lock may not exist in a loader's forked worker.
+    os.register_at_fork(after_in_child=_renew_lock)
 
 
 def device_of(model: nn.Module) -> torch.device:
@@ -25,8 +46,12 @@ def no_autocast(device: torch.device) -> AbstractContextManager[Any]:
 
 @contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Seed torch's generators for the CPU and ``device``, and put their states back afterwards."""
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+    """Seed torch's generators for the CPU and ``device``, and put their states back afterwards.
+
+    One thread is inside at a time, so do not wait in there for another that may enter.
+    """
+    devices, kind = ([device], device.type) if device.type in ("cuda", "mps") else ([], "cuda")
+    with global_state_lock(), torch.random.fork_rng(devices, device_type=kind):
         reseed(seed, device)
         yield
 
@@ -38,14 +63,19 @@ def reseed(seed: int, device: torch.device) -> None:
         torch.cuda.default_generators[
             torch.cuda.current_device() if device.index is None else device.index
         ].manual_seed(seed)
+    elif device.type == "mps":
+        torch.mps.manual_seed(seed)
 
 
 @contextmanager
 def observable() -> Iterator[None]:
     """Suspend inference mode and compilation, under which autograd and new hooks would see nothing."""
-    # Nothing is compiled unless dynamo is loaded, and loading it takes a second.
-    eager = torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
-    with eager, torch.inference_mode(False):
+    with (
+        global_state_lock(),
+        # Nothing is compiled unless dynamo is loaded, and loading it takes a second.
+        torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext(),
+        torch.inference_mode(False),
+    ):
         yield
 
 

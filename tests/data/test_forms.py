@@ -1,5 +1,6 @@
 """The same images, in every form that data can take, are the same data."""
 
+import random
 import shutil
 
 import numpy as np
@@ -99,6 +100,7 @@ def test_an_ambiguous_table_names_the_cause(tmp_path, content, message):
 
 
 def test_a_group_column_follows_its_images(tmp_path):
+    (tmp_path / "a.png").touch()
     (tmp_path / "t.csv").write_text("path,label,group\nb.png,dog,p2\nc.png,cat,p1\na.png,dog,p3")
     assert open_source(tmp_path / "t.csv").parts["train"].groups.tolist() == ["p1", "p3", "p2"]
 
@@ -132,6 +134,70 @@ def test_pairs_and_datasets_are_the_folder(root):
     assert natural_format(floats.images) == PixelFormat(8, 8, 3, 1.0)
     np.testing.assert_allclose(floats.images[..., 0] * 255, images, atol=1e-4)
     assert open_source((images, np.eye(3)[folder.targets])).parts["train"].labels.tolist() == folder.targets
+
+
+class Transformed(torch.utils.data.Dataset):
+    images = torch.rand(40, 1, 8, 8, generator=torch.Generator().manual_seed(0))
+
+    def __init__(self, transform):
+        self.transform = transform
+
+    def __len__(self):
+        return len(self.images)
+
+    def __getitem__(self, index):
+        return self.transform(self.images[index]), index % 2
+
+
+class Shuffled(IterableDataset):
+    def __init__(self, transform):
+        self.items = Transformed(transform)
+
+    def __iter__(self):
+        return (self.items[index] for index in torch.randperm(len(self.items)).tolist())
+
+
+def random_states():
+    return (
+        random.getstate(),
+        np.random.get_state()[1].tolist(),
+        np.random.get_state()[2],
+        torch.get_rng_state().tolist(),
+    )
+
+
+OWN_GENERATOR = np.random.default_rng(0)
+
+
+@pytest.mark.parametrize("kind", [Transformed, Shuffled])
+@pytest.mark.parametrize(
+    "transform",
+    [
+        transforms.RandomHorizontalFlip(),
+        transforms.Compose([transforms.ToPILImage(), transforms.RandomRotation(20)]),
+        lambda image: image * random.random(),
+        lambda image: image * np.random.rand(),
+        lambda image: image * OWN_GENERATOR.random(),
+    ],
+)
+def test_a_random_transform_is_refused_and_no_generator_moves(kind, transform):
+    before = random_states()
+    with pytest.raises(InputError, match=r'transform=f.*augment="photo"'):
+        open_source(kind(transform))
+    assert random_states() == before
+
+
+def test_a_rare_random_transform_is_refused():
+    with pytest.raises(InputError, match="frozen"):
+        open_source(Transformed(transforms.RandomVerticalFlip(0.01)))
+
+
+@pytest.mark.parametrize("kind", [Transformed, Shuffled])
+def test_a_draw_that_changes_no_image_is_harmless(kind):
+    before = random_states()
+    images = open_source(kind(transforms.RandomHorizontalFlip(0))).parts["train"].images
+    assert sorted(images.ravel()) == sorted(Transformed.images.numpy().ravel())
+    assert random_states() == before
 
 
 def test_copies_of_an_image_never_straddle_a_cut():

@@ -1,7 +1,15 @@
 """torchvision's own readers, on small files in each set's real format."""
 
+import errno
+import gzip
 import pickle
+import re
+import shutil
 import struct
+import time
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+from urllib.error import URLError
 
 import numpy as np
 import pytest
@@ -76,12 +84,60 @@ def test_a_failed_download_is_explained(root):
         open_source("mnist")
 
 
-def test_omniglot_is_split_by_writer(root, monkeypatch):
+@pytest.mark.parametrize(
+    ("error", "reported"),
+    [
+        (URLError("no route"), InputError),
+        (RuntimeError("Error downloading train-images: no route"), InputError),
+        (OSError(errno.ENOSPC, "No space left"), OSError),
+        (RuntimeError("can't allocate memory"), RuntimeError),
+    ],
+)
+def test_only_a_failed_download_is_called_one(root, monkeypatch, error, reported):
+    monkeypatch.setattr(datasets.MNIST, "download", mock.Mock(side_effect=error))
+    with pytest.raises(reported, match=re.escape(str(error))):
+        open_source("mnist")
+
+
+def test_one_of_several_readers_downloads(root, monkeypatch):
+    downloads = []
+
+    def download(self):
+        if not self._check_exists():
+            downloads.append(self)
+            time.sleep(0.2)
+            write_mnist(root, "MNIST")
+
+    monkeypatch.setattr(datasets.MNIST, "download", download)
+    with ThreadPoolExecutor(3) as pool:
+        assert len(list(pool.map(open_source, ["mnist"] * 3))) == 3
+    assert len(downloads) == 1
+
+
+def test_a_half_unpacked_mnist_is_unpacked_again(root, monkeypatch):
+    write_mnist(root, "MNIST")
+    file = root / "MNIST/raw/train-images-idx3-ubyte"
+    whole = file.read_bytes()
+    file.with_suffix(".gz").write_bytes(gzip.compress(whole))
+    file.write_bytes(whole[:100])
+    monkeypatch.setattr(
+        datasets.MNIST, "download", lambda self: self._check_exists() or file.write_bytes(whole)
+    )
+    np.testing.assert_array_equal(open_source("mnist").parts["train"].images, IMAGES[..., 0])
+
+
+@pytest.mark.parametrize("interrupted", [False, True])
+def test_omniglot_is_whole_and_split_by_writer(root, monkeypatch, interrupted):
     monkeypatch.setattr(datasets.Omniglot, "_check_integrity", lambda self: True)
     for half, alphabet in (("background", "Greek"), ("evaluation", "Tibetan")):
         (folder := root / "omniglot-py" / f"images_{half}" / alphabet / "character01").mkdir(parents=True)
         for writer in (1, 15, 16):
             Image.new("1", (105, 105)).save(folder / f"0394_{writer:02}.png")
+        shutil.make_archive(folder.parents[1], "zip", folder.parents[2], f"images_{half}")
+    if interrupted:
+        shutil.rmtree(root / "omniglot-py/images_background/Greek")
+        (folder / "0394_16.png").write_bytes(b"")
     source = open_source("omniglot")
+    assert all(file.stat().st_size for file in source.parts["test"].images)
     assert source.classes == ["Greek/character01", "Tibetan/character01"]
     assert [source.parts[split].labels.tolist() for split in ("train", "test")] == [[0, 0, 1, 1], [0, 1]]

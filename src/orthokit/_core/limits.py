@@ -9,3 +9,10 @@ MOST_ARCHIVE_BYTES = 32 * 2**30
 """Of an ``.npz`` file's arrays, unpacked."""
 MOST_TABLE_BYTES = 2**30
 MOST_CONFIG_BYTES = 2**20
+MOST_ARCHIVE_FILES = 5_000_000
+"""Files and folders in a zip or tar file."""
+MOST_UNPACKED_RATIO = 100
+"""Of a zip or tar file's contents to its own size, once they pass ``ALWAYS_UNPACKED_BYTES``."""
+ALWAYS_UNPACKED_BYTES = 2**30
+SPARE_DISK_BYTES = 2**30
+"""Unpacking stops before it leaves less than this free."""

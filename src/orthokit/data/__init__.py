@@ -16,7 +16,7 @@ from orthokit.data.images import (
     to_pixels,
     unreadable_error,
 )
-from orthokit.data.readers import Data, Part, Source, cut, image_files, open_source
+from orthokit.data.readers import Data, Part, Source, cut, image_files, list_images, open_source
 
 __all__ = [
     "Augmentation",
@@ -35,6 +35,7 @@ __all__ = [
     "epoch_draws",
     "fingerprints",
     "image_files",
+    "list_images",
     "natural_format",
     "open_source",
     "pixel_chunks",

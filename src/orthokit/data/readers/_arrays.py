@@ -1,5 +1,6 @@
 """Labelled images in arrays: an ``.npz`` file, or an ``(x, y)`` pair."""
 
+import dataclasses
 import zlib
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,13 @@ from orthokit._core.errors import InputError
 from orthokit._core.limits import MOST_ARCHIVE_BYTES
 from orthokit.data.images import channels_last, value_range
 from orthokit.data.readers._source import Part, Source
+from orthokit.data.readers.files import doubtful_classes, plain_split, some, words
 
 _SPLITS = ("train", "val", "test")
+_KINDS = {
+    **dict.fromkeys(("x", "image", "images", "imgs", "data"), "x"),
+    **dict.fromkeys(("y", "label", "labels", "target", "targets"), "y"),
+}
 
 
 def read_npz(path: Path) -> Source:
@@ -33,7 +39,32 @@ def read_npz(path: Path) -> Source:
             f"{path} unpacks to {size / 2**30:,.0f} GiB, and the limit is {MOST_ARCHIVE_BYTES >> 30}. "
             "Save the images as files, or pass memory-mapped arrays to orthokit.train: those are streamed."
         )
-    return read_arrays(arrays, path.stem, str(path))
+    names = _usual_names(list(arrays), path)
+    usual = {new: arrays[old] for new, old in names.items()}
+    source = read_arrays((usual or arrays) | {"classes": arrays.get("classes")}, path.stem, str(path))
+    notes = [f"the arrays {', '.join(names.values())}", *doubtful_classes(source.classes)]
+    if unused := [name for name in arrays if name not in (*names.values(), "classes")]:
+        notes.append(f"not used: {some(unused)}")
+    return dataclasses.replace(source, reading="; ".join(notes))
+
+
+def _usual_names(names: list[str], path: Path) -> dict[str, str]:
+    """Return which array stands for ``x_train`` and so on. Others write ``X_test`` or ``val_labels``."""
+    found: dict[str, list[str]] = {}
+    for name in names:
+        kinds = {_KINDS[word] for word in words(name) if word in _KINDS}
+        rest = " ".join(word for word in words(name) if word not in _KINDS)
+        if kinds and (split := plain_split(rest) if rest else "all") in (*_SPLITS, "all"):
+            found.setdefault(f"{max(kinds)}_{split}", []).append(name)
+    whole = {kind: found.pop(f"{kind}_all", []) for kind in "xy"}
+    if all(whole.values()) and not {"x_train", "y_train"} & found.keys():
+        found |= {f"{kind}_train": given for kind, given in whole.items()}
+    for usual, given in found.items():
+        if len(given) > 1 and usual not in given:
+            raise InputError(f"{path} has the arrays {' and '.join(given)}. Name just one of them {usual}.")
+    if "y_test" not in found and "x_test" not in names:  # A competition's test images have no labels.
+        found.pop("x_test", None)
+    return {usual: usual if usual in given else given[0] for usual, given in found.items()}
 
 
 def read_arrays(arrays: dict[str, Any], name: str, origin: str) -> Source:
@@ -41,7 +72,8 @@ def read_arrays(arrays: dict[str, Any], name: str, origin: str) -> Source:
     splits = [split for split in _SPLITS if {f"x_{split}", f"y_{split}"} & arrays.keys()]
     for key in (f"{kind}_{split}" for split in splits or ["train"] for kind in "xy"):
         if key not in arrays:
-            raise InputError(f"{origin} has no array {key}. It holds: {', '.join(arrays) or 'nothing'}.")
+            held = ", ".join(name for name, array in arrays.items() if array is not None)
+            raise InputError(f"{origin} has no array {key}. It holds: {held or 'nothing'}.")
     images, labels = {}, {}
     for split in splits:
         x, y = f"x_{split} in {origin}", f"y_{split} in {origin}"
@@ -53,7 +85,8 @@ def read_arrays(arrays: dict[str, Any], name: str, origin: str) -> Source:
     parts = {
         split: Part(images[split], part) for split, part in zip(splits, np.split(indices, ends), strict=False)
     }
-    return Source(name, _class_names(values, arrays.get("classes"), origin), parts)
+    classes = _class_names(values, arrays.get("classes"), origin)
+    return Source(name, classes, parts, reading="; ".join([origin, *doubtful_classes(classes)]))
 
 
 def as_array(values: Any, origin: str) -> NDArray[Any]:

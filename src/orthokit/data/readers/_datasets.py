@@ -1,11 +1,16 @@
 """Labelled images from a torch ``Dataset``, read once."""
 
 import dataclasses
-from collections.abc import Iterator
+import hashlib
+import pickle
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import chain, islice
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from PIL import Image
 from torch.utils.data import Dataset, IterableDataset, Subset
@@ -25,11 +30,22 @@ from orthokit.data.readers._arrays import as_array, read_arrays
 from orthokit.data.readers._source import Source
 
 _ITEMS_MEASURED = 32
+_ITEMS_COMPARED = 1000  # Enough to meet a transform that is applied to one image in a hundred.
 _LARGEST_HELD_SIDE = 512
+_RANDOM = (
+    "The Dataset gives a different image each time that an item is read. Its items are read only once, so a "
+    "random transform would be frozen at its first draw. Take the random transforms out of it, and use "
+    'ok.train(..., transform=f), where f is a function on float batches, or augment="photo".'
+)
 
 
 def read_dataset(dataset: Dataset[Any]) -> Source:
     """Read ``(image, label)`` items, whose images are PIL images, arrays or tensors."""
+    with _random_states_kept() as has_drawn:
+        return _read(dataset, has_drawn)
+
+
+def _read(dataset: Dataset[Any], has_drawn: Callable[[], bool]) -> Source:
     items: Iterator[Any] = (
         iter(dataset)
         if isinstance(dataset, IterableDataset)
@@ -42,6 +58,10 @@ def read_dataset(dataset: Dataset[Any]) -> Source:
     if not isinstance(dataset, IterableDataset):  # Its start may be all of one class.
         last = len(dataset) - 1  # type: ignore[arg-type]
         measured = [dataset[index] for index in np.linspace(0, last, len(first), dtype=int).tolist()]
+        # A transform may have its own generator, so some items are compared even with no sign of a draw.
+        for index in np.linspace(0, last, _ITEMS_COMPARED if has_drawn() else len(first), dtype=int).tolist():
+            if _digest(dataset[index][0]) != _digest(dataset[index][0]):
+                raise InputError(_RANDOM)
     form = median_format([_shape(image) for image, _ in measured])
     if (shrink := _LARGEST_HELD_SIDE / max(form.height, form.width)) < 1:
         height, width = (max(1, round(side * shrink)) for side in (form.height, form.width))
@@ -56,11 +76,39 @@ def read_dataset(dataset: Dataset[Any]) -> Source:
             yield pixels
 
     images = spool(blocks())
+    if isinstance(dataset, IterableDataset) and has_drawn():  # It may only shuffle, which is harmless.
+        seen = {_digest(image[None]) for image in images}
+        if any(_digest(_pixels(image, form)) not in seen for image, _ in islice(dataset, _ITEMS_COMPARED)):
+            raise InputError(_RANDOM)
     while isinstance(dataset, Subset):
         dataset = dataset.dataset
     # A target_transform may renumber the labels, and the names would then be wrong.
     names = None if getattr(dataset, "target_transform", None) else getattr(dataset, "classes", None)
     return read_arrays({"x_train": images, "y_train": labels, "classes": names}, "dataset", "the Dataset")
+
+
+@contextmanager
+def _random_states_kept() -> Iterator[Callable[[], bool]]:
+    """Put the global generators back afterwards. Yield a test of whether any has been drawn from."""
+    python, numpy, pytorch = random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()
+
+    def has_drawn() -> bool:
+        same_numpy = pickle.dumps(np.random.get_state(legacy=False)) == pickle.dumps(numpy)
+        return not (same_numpy and random.getstate() == python and torch.get_rng_state().equal(pytorch))
+
+    try:
+        yield has_drawn
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.set_rng_state(pytorch)
+
+
+def _digest(image: Any) -> bytes:
+    array = (
+        np.asarray(image) if isinstance(image, Image.Image) else as_array(image, "An image of the Dataset")
+    )
+    return hashlib.blake2b(repr(array.shape).encode() + array.tobytes(), digest_size=16).digest()
 
 
 def _shape(image: Any) -> tuple[int, int, int]:

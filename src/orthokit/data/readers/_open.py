@@ -1,6 +1,6 @@
 """Telling what kind of data an argument names."""
 
-from os import PathLike
+from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +9,15 @@ from torch.utils.data import Dataset
 from orthokit._core.errors import InputError
 from orthokit.data.readers._arrays import read_arrays, read_npz
 from orthokit.data.readers._datasets import read_dataset
-from orthokit.data.readers._folders import read_folder
+from orthokit.data.readers._labelled import read_download, read_listed
 from orthokit.data.readers._named import NAMES, read_named
 from orthokit.data.readers._source import Source
-from orthokit.data.readers._tables import TABLE_SUFFIXES, read_table
+from orthokit.data.readers.files import Request, is_archive
+from orthokit.data.readers.tables import is_table
 
 Data = str | PathLike[str] | tuple[Any, Any] | Dataset[Any] | Source
 
-_FORMS = "a folder of class folders, a .csv table of paths and labels"
+_FORMS = "a folder of class folders, a .zip or .tar of one, a .csv table of paths and labels"
 
 
 def open_source(
@@ -27,9 +28,28 @@ def open_source(
     split_column: str | None = None,
     exclude: str | None = None,
 ) -> Source:
-    """Open a named set, class folders, a table, an ``.npz`` file, an ``(x, y)`` pair or a ``Dataset``."""
+    """Open a named set, a folder, an archive, a table, an ``.npz`` file, an ``(x, y)`` pair or a ``Dataset``.
+
+    The options settle how a folder, an archive or a table is read, where that is in doubt. ``labels`` is
+    ``folders``, ``subfolders``, ``filenames`` or a column. ``images`` is a folder or a column.
+    ``split_column`` is a column or ``none``. ``exclude`` is patterns with commas between them.
+    """
+    if isinstance(data, str | PathLike) and not (isinstance(data, str) and data in NAMES):
+        path, request = Path(data).expanduser(), Request(fspath(data), labels, images, split_column, exclude)
+        if not path.exists():
+            raise InputError(
+                f"{data} does not exist. Give {_FORMS}, an .npz file, or one of: {', '.join(NAMES)}."
+            )
+        if path.is_dir() or is_archive(path.name):
+            return read_download(path, request)
+        if is_table(path.name):
+            return read_listed(path, request)
+        if path.suffix.lower() != ".npz":
+            raise InputError(f"{data} is neither {_FORMS}, nor an .npz file.")
     if labels or images or split_column or exclude:
-        raise InputError("--labels, --images, --split-column and --exclude do not apply to this data.")
+        raise InputError(
+            "--labels, --images, --split-column and --exclude apply only to a folder, an archive or a table."
+        )
     if isinstance(data, Source):
         return data
     if isinstance(data, Dataset):
@@ -40,22 +60,11 @@ def open_source(
         raise InputError(
             f"Expected a name, a path, an (x, y) pair or a Dataset, not a {type(data).__name__}."
         )
-    path = Path(data).expanduser()
-    if isinstance(data, str) and data in NAMES:
-        if any(child.is_dir() for child in path.glob("*")):
-            raise InputError(
-                f"{data} is both a built-in data set and a folder here. "
-                f"Write ./{data} for the folder, or run from elsewhere for the built-in set."
-            )
-        return read_named(data)
-    if path.is_dir():
-        return read_folder(path)
-    if not path.exists():
+    if not (isinstance(data, str) and data in NAMES):
+        return read_npz(Path(data).expanduser())
+    if any(child.is_dir() for child in Path(data).glob("*")):
         raise InputError(
-            f"{data} does not exist. Give {_FORMS}, an .npz file, or one of: {', '.join(NAMES)}."
+            f"{data} is both a built-in data set and a folder here. "
+            f"Write ./{data} for the folder, or run from elsewhere for the built-in set."
         )
-    if path.suffix.lower() in TABLE_SUFFIXES:
-        return read_table(path)
-    if path.suffix.lower() != ".npz":
-        raise InputError(f"{data} is neither {_FORMS}, nor an .npz file.")
-    return read_npz(path)
+    return read_named(data)

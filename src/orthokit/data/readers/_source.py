@@ -13,12 +13,6 @@ from orthokit._core.errors import InputError
 from orthokit._core.limits import MOST_CLASSES
 from orthokit.data.images import Images
 
-SPLITS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
-
 
 @dataclass(frozen=True)
 class Part:

@@ -1,0 +1,135 @@
+"""The one step from a listing to labelled images."""
+
+import dataclasses
+from collections.abc import Iterable
+from pathlib import Path
+
+from orthokit._core.errors import InputError
+from orthokit.data.readers._entries import Entries, from_paths, from_tables, only_repeat_folders
+from orthokit.data.readers._source import Source, source_of_files
+from orthokit.data.readers.files import (
+    File,
+    Layout,
+    Listing,
+    Request,
+    archive_stem,
+    class_in_name,
+    doubtful_classes,
+    files_of,
+    list_download,
+    read_layout,
+    relative,
+    some,
+    splits_on_paths,
+)
+from orthokit.data.readers.tables import Locator, Table, find_tables, read_table
+
+
+def read_download(path: Path, request: Request) -> Source:
+    """Read a folder or an archive."""
+    listing = list_download(path)
+    if not listing.images:
+        raise _no_classes(listing, request)
+    excluded, masks = listing.excluded(request), listing.masks()
+    aside = excluded | masks
+    tables = find_tables(Locator(listing.root, listing, aside), request, aside)
+    entries = _entries(listing, aside, tables, request)
+    used = {file for _, file in entries.labels}
+    unused = [file for file in files_of(listing.images) if file not in used and file not in aside]
+    if count := len(masks - excluded):
+        entries.notes.append(f"masks left out: {count:,}")
+    if excluded:
+        entries.notes.append(f"images excluded: {len(excluded):,}")
+    if unused:
+        folders = some(dict.fromkeys("/".join(key or (".",)) + "/" for key, _ in unused))
+        entries.notes.append(f"other images left out: {len(unused):,}, in {folders}")
+    others = set(files_of(listing.others)) - {table.file for table in entries.tables}
+    source = _source(path, listing, entries, [*unused, *sorted(masks - excluded), *sorted(others)])
+    return source if path.is_dir() else dataclasses.replace(source, name=archive_stem(path.name))
+
+
+def _entries(listing: Listing, aside: set[File], tables: list[Table], request: Request) -> Entries:
+    labelling = [table for table in tables if table.origin]
+    try:
+        layout = read_layout(listing, aside, request)
+    except InputError:
+        if not labelling:
+            raise
+        layout = Layout(splits=splits_on_paths({row.file[0] for table in labelling for row in table.rows}))
+    if labelling and not only_repeat_folders(labelling, layout, request):
+        entries = from_tables(tables, layout, request)
+    else:
+        entries = from_paths(layout, tables, request)
+    splits = {split for split, _ in entries.labels}
+    if not splits or ("train" in layout.splits.values() and "train" not in splits):
+        raise _no_classes(listing, request)
+    return entries
+
+
+def read_listed(path: Path, request: Request) -> Source:
+    """Read the images that one table lists. Paths are relative to it, or to the folder ``images``."""
+    places = [Path(request.images).expanduser(), path.parent / request.images] if request.images else []
+    root = next((place for place in places if place.is_dir()), None)
+    if root:  # It names a folder, and so no column.
+        request = dataclasses.replace(request, images=str(root.absolute()))
+    listing = Listing(root or path.parent)
+    table = read_table(path, Locator(listing.root), request)
+    rows = [row for row in table.rows if not request.excludes(row.file)]
+    if request.exclude and len(rows) == len(table.rows):
+        raise InputError(f"--exclude {request.exclude} matches nothing in {path}.")
+    notes = [f"rows excluded: {len(table.rows) - len(rows):,}"] if request.exclude else []
+    if request.labels_on_paths:
+        table.origin = f"the {request.labels}"
+        rows = [row._replace(label=_label_on_path(row.file, request)) for row in rows]
+    table.rows = rows
+    files = sorted({row.file for row in rows})
+    for key, name in files:
+        listing.images.setdefault(key, []).append(name)
+    is_class = any(row.label == "train" and "train" in row.file[0] for row in rows)
+    splits = {} if request.split_column or is_class else splits_on_paths(listing.images)
+    entries = from_tables([table], Layout(splits=splits), request)
+    if not entries.labels:
+        raise InputError(f"{path} lists no images with a label.")
+    if masks := listing.masks():
+        notes.append(f"files named as masks, and used since the table lists them: {len(masks):,}")
+    if skipped := sorted(set(files) - {file for _, file in entries.labels}):
+        notes.append(f"rows with no label left out: {len(skipped):,}")
+    entries.notes += notes
+    return _source(path, listing, entries, skipped)
+
+
+def _label_on_path(file: File, request: Request) -> str | None:
+    key, name = file
+    if request.labels == "filenames":
+        return class_in_name(name)
+    return key[-1] if key else None
+
+
+def _source(place: Path, listing: Listing, entries: Entries, skipped: Iterable[File]) -> Source:
+    files: dict[str, list[tuple[str, Path]]] = {"train": [], "val": [], "test": []}
+    for (split, file), label in entries.labels.items():
+        files[split].append((label, listing.path(file)))
+    files = {split: pairs for split, pairs in files.items() if pairs}
+    notes = entries.notes
+    if list(files) != ["train"]:
+        notes.insert(1, f"given splits: {', '.join(files)}")
+    notes[2:2] = dict.fromkeys(note for table in entries.tables for note in table.notes)
+    groups = None
+    if named := {row.file: row.group for table in entries.tables for row in table.rows if row.group}:
+        # An image with no group is alone in one.
+        groups = {listing.path(file): named.get(file) or relative(file) for _, file in entries.labels}
+        pairs = {(label, groups[path]) for part in files.values() for label, path in part}
+        if len(pairs) == len({label for label, _ in pairs}):
+            notes.append("the groups are not used, as each class lies within one")
+            groups = None
+    source = source_of_files(place, files, list(map(listing.path, skipped)), groups)
+    return dataclasses.replace(source, reading="; ".join(notes + doubtful_classes(source.classes)))
+
+
+def _no_classes(listing: Listing, request: Request) -> InputError:
+    listing.check_formats()
+    return InputError(
+        f"{request.data} has no class folders with images in them, no table of their labels, and no classes "
+        "in their names. Put each class in its own folder, as in cat/1.jpg, or give a table of paths and "
+        "labels. --labels folders or --labels filenames takes those names as they are."
+    )

@@ -1,0 +1,264 @@
+"""Classes and splits from the names of folders and files."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+
+from orthokit.data.readers.files._listing import Listing, Tree, files_of
+from orthokit.data.readers.files._names import (
+    class_in_name,
+    is_container,
+    is_missing,
+    other_words,
+    plain_split,
+    split_in,
+    stem,
+    words,
+)
+from orthokit.data.readers.files._request import File, Key, Request, some
+
+_MOST = 0.9  # A folder with this fraction of the images is the data, and the rest are illustrations.
+_NEVER_CLASSES = {"images", "imgs", "dataset", "batch", "shard", "chunk", "fold"}
+
+
+@dataclass
+class Layout:
+    """What the paths say. An image that is not in ``labels`` has no class."""
+
+    labels: dict[File, str] = field(default_factory=dict)
+    splits: dict[Key, str] = field(default_factory=dict)
+    origin: str = ""
+    """Where the classes were found, for the summary."""
+    by_folders: bool = False
+    notes: list[str] = field(default_factory=list)
+
+
+class _Folder:
+    """A folder that has images at some depth."""
+
+    def __init__(self, key: Key, tree: Tree) -> None:
+        self.key, self.tree, self.count = key, tree, sum(map(len, tree.values()))
+        self.name, self.shown = key[-1] if key else "", "/".join(key) + "/"
+        below: dict[str, Tree] = {}
+        for folder, names in tree.items():
+            if folder != key:
+                below.setdefault(folder[len(key)], {})[folder] = names
+        self.children = {name: _Folder((*key, name), part) for name, part in below.items()}
+
+
+def read_layout(listing: Listing, aside: Collection[File], request: Request) -> Layout:
+    """Read the paths of the images that are not set aside, or refuse if they have two readings."""
+    tree = listing.images
+    if aside:
+        tree = {key: [name for name in names if (key, name) not in aside] for key, names in tree.items()}
+    reader = _Reader(listing, request)
+    reader.read(_Folder((), {key: names for key, names in tree.items() if names}))
+    return reader.layout
+
+
+def splits_on_paths(keys: Iterable[Key]) -> dict[Key, str]:
+    """Return each folder's split, if the paths part at split folders."""
+    folder = _Folder((), {key: [] for key in keys})
+    while len(folder.children) == 1:
+        [folder] = folder.children.values()
+    splits = _split_folders(folder)
+    if "train" not in splits.values() or len(splits) < len(folder.children):
+        return {}
+    return {key: split for child, split in splits.items() if split != "unlabelled" for key in child.tree}
+
+
+def _split_folders(folder: _Folder) -> dict[_Folder, str]:
+    """Return the children that are splits, if any. Classes may be called "train" or "test tube" too."""
+    found = {child: split for name, child in folder.children.items() if (split := split_in(name))}
+    by_rest: dict[Key, set[str]] = {}
+    for child, split in found.items():
+        by_rest.setdefault(other_words(child.name), set()).add(split)
+    plain = [child for child, split in found.items() if plain_split(child.name) and split != "unlabelled"]
+    containers = [child for name, child in folder.children.items() if is_container(name)]
+    if found and "train" not in found.values() and len(containers) == 1:  # images/ beside val_images/
+        return {containers[0]: "train"} | found if plain else {}
+    paired = any(len(splits) > 1 for splits in by_rest.values())
+    alone = len(found) == len(folder.children) and (plain or len(set(found.values())) > 1)
+    if "train" not in found.values() and len(found) < len(folder.children):
+        return {}
+    filled = any(child.children or _classes_in_names(child.tree) for child in plain)
+    return found if paired or alone or filled else {}
+
+
+def _classes_in_names(tree: Tree, known: Collection[str] = ()) -> dict[File, str]:
+    """Return the classes in names such as cat.12.jpg, if nearly all have one and they are not ids."""
+    labels = {file: label for file in files_of(tree) if (label := class_in_name(file[1], strict=True))}
+    counts = Counter(labels.values())
+    shared = sum(count for label, count in counts.items() if (label in known if known else count > 2))
+    splits = {split_in(label) for label in counts} - {None}
+    enough = shared >= _MOST * sum(map(len, tree.values())) and (known or len(counts) > 1)
+    return labels if enough and len(splits) < 2 else {}
+
+
+class _Reader:
+    def __init__(self, listing: Listing, request: Request) -> None:
+        self.listing, self.request, self.layout = listing, request, Layout()
+        self.literal = request.labels_on_paths
+
+    def read(self, folder: _Folder) -> None:
+        folder = self._unwrapped(folder)
+        splits = _split_folders(folder)
+        if self.request.labels == "folders" and not any(child.children for child in splits):
+            splits = {}
+        if not splits:
+            self._label(folder, ())
+            return
+        others = [child for child in folder.children.values() if child not in splits]
+        if sum(child.count for child in others) > (1 - _MOST) * folder.count:
+            readings = {"Without them": self.request.without(child.shown for child in others)}
+            if not any(child.children for child in splits):
+                readings["Every folder is a class"] = {"labels": "folders"}
+            for child in [child for child in others if child.children][:3]:
+                readings[f"Only {child.shown}"] = {"images": f"./{child.shown}"}
+            names = some(child.shown for child in others)
+            raise self.request.refusal(f"{self.request.data} mixes split folders with {names}.", readings)
+        self._read_splits(splits)
+
+    def _read_splits(self, splits: dict[_Folder, str]) -> None:
+        taken: dict[str, _Folder] = {}
+        known: set[str] = set()
+        for child, split in sorted(splits.items(), key=lambda pair: pair[1] != "train"):
+            if split == "unlabelled":
+                continue
+            self.layout.splits |= dict.fromkeys(child.tree, split)
+            if not self._label(self._unwrapped(child, known, in_split=True), known):
+                continue
+            if (other := taken.setdefault(split, child)) is not child:
+                pairs = ((other, child), (child, other))
+                raise self.request.refusal(
+                    f"Both {other.shown} and {child.shown} could be the {split} split.",
+                    {f"Use {one.shown}": self.request.without([rest.shown]) for one, rest in pairs},
+                )
+            known = known or set(self.layout.labels.values())
+
+    def _unwrapped(self, folder: _Folder, known: Collection[str] = (), *, in_split: bool = False) -> _Folder:
+        """Look through the folders that only wrap the data."""
+        while True:
+            folder = self._without_copy(folder)
+            if not folder.children or any(name in known for name in folder.children):
+                return folder
+            main = max(folder.children.values(), key=lambda child: child.count)
+            holds_splits = len(_split_folders(main)) > 1
+            if len(folder.children) == 1:
+                is_split = plain_split(main.name) and not (in_split or holds_splits)
+                wraps = main.children and not is_split and 2 * main.count > folder.count
+            else:
+                alike = all(_split_folders(child) for child in folder.children.values())
+                wraps = (
+                    main.count >= _MOST * folder.count
+                    and (is_container(main.name) or holds_splits)
+                    and not (self.request.labels == "folders" or alike or _split_folders(folder))
+                )
+            if not wraps:
+                return folder
+            folder = main
+
+    def _without_copy(self, folder: _Folder) -> _Folder:
+        """An archive that was unpacked twice leaves the same tree inside itself."""
+        names = folder.children.keys()
+        copies = [c for c in folder.children.values() if len((c.children.keys() & names) - {c.name}) > 1]
+        if len(copies) != 1:
+            return folder
+        [copy] = copies
+        rest = _Folder(folder.key, {key: found for key, found in folder.tree.items() if key not in copy.tree})
+        if self._contents(copy) <= self._contents(rest):
+            self.layout.notes.append(f"{copy.shown} is a second copy, and is not used")
+            return rest
+        raise self.request.refusal(
+            f"{copy.shown} in {self.request.data} has the same folders as those beside it, with other files.",
+            {
+                "The outer ones": self.request.without([copy.shown]),
+                "The inner ones": {"images": f"./{copy.shown}"},
+            },
+        )
+
+    def _contents(self, folder: _Folder) -> set[tuple[Key, str, int]]:
+        return {
+            (key[len(folder.key) :], name, self.listing.path((key, name)).lstat().st_size)
+            for key, name in files_of(folder.tree)
+        }
+
+    def _label(self, folder: _Folder, known: Collection[str]) -> bool:
+        """Give a class to the images of one split, and return whether any has one."""
+        children, asked = folder.children, self.request.labels
+        labels: dict[File, str] = {}
+        if asked == "filenames":
+            labels = {file: label for file in files_of(folder.tree) if (label := class_in_name(file[1]))}
+            if known and not any(label in known for label in labels.values()):
+                return False
+        elif len(children) < 2 and not self.literal and not any(name in known for name in children):
+            labels = _classes_in_names(folder.tree, known)
+        by_folders = not labels and asked != "filenames"
+        if by_folders:
+            if len(children) > 1 and not (known or self.literal):
+                self._check_classes(folder)
+            for name, child in children.items():
+                says_nothing = is_container(name) or plain_split(name) or name.casefold() == "unknown"
+                if len(children) > 1 or name in known or not says_nothing:
+                    labels |= {
+                        file: file[0][-1] if asked == "subfolders" else name for file in files_of(child.tree)
+                    }
+            self._splits_within_classes(folder)
+        if labels and not self.layout.labels:
+            top = folder if by_folders or len(children) != 1 else next(iter(children.values()))
+            where = f" in {top.shown}" if top.key else ""
+            self.layout.origin = f"the {'folders' if by_folders else 'file names'}{where}"
+            self.layout.by_folders = by_folders
+        self.layout.labels |= labels
+        return bool(labels)
+
+    def _splits_within_classes(self, folder: _Folder) -> None:
+        if not self.layout.splits and _all_hold_splits(folder):
+            for child in folder.children.values():
+                for name, part in child.children.items():
+                    self.layout.splits |= dict.fromkeys(part.tree, plain_split(name) or "train")
+
+    def _check_classes(self, folder: _Folder) -> None:
+        """Refuse folders that may well be something other than classes."""
+        children = list(folder.children.values())
+        if _all_hold_splits(folder):
+            return
+        inner = {frozenset(child.children) for child in children}
+        parallel = len(inner) == 1 and len(children[0].children) > 1
+        odd = children if parallel else [child for child in children if _is_no_class(child, folder)]
+        if not odd:
+            return
+        readings: dict[str, dict[str, str]] = {}
+        if len(children) - len(odd) > 1:
+            readings["Without them"] = self.request.without(child.shown for child in odd)
+        if all(child.children for child in children):
+            readings["The innermost folders are the classes"] = {"labels": "subfolders"}
+        if len(odd) == len(children) and _classes_in_names(folder.tree):
+            readings["The classes are in the file names"] = {"labels": "filenames"}
+        for child in [child for child in odd if len(child.children) > 1 or _classes_in_names(child.tree)][:3]:
+            readings[f"Only {child.shown}"] = {"images": f"./{child.shown}"}
+        readings["They are classes"] = {"labels": "folders"}
+        names = some(child.shown for child in odd)
+        raise self.request.refusal(
+            f"These folders of {self.request.data} may not be classes: {names}.", readings
+        )
+
+
+def _all_hold_splits(folder: _Folder) -> bool:
+    """As in cat/train, cat/test, dog/train and dog/test."""
+    children = folder.children.values()
+    splits = {plain_split(name) for child in children for name in child.children}
+    return {"train"} < splits <= {"train", "val", "test"} and all(child.children for child in children)
+
+
+def _is_no_class(child: _Folder, parent: _Folder) -> bool:
+    name = child.name
+    if name.casefold() in ("mask", "masks") and sum("mask" in n.casefold() for n in parent.children) == 1:
+        stems = {stem(file) for key, file in files_of(parent.tree) if key not in child.tree}
+        return all(stem(file) in stems for _, file in files_of(child.tree))
+    if len(child.children) > 1 and (child.count >= _MOST * parent.count or len(_split_folders(child)) > 1):
+        return True
+    if is_container(name):
+        return bool(child.children) or not _NEVER_CLASSES.isdisjoint(words(name))
+    is_word = name.casefold() in ("train", "valid") and not child.children
+    return is_missing(name) or (plain_split(name) is not None and not is_word)

@@ -1,0 +1,75 @@
+"""What the user asked for, and the commands that would settle a doubt."""
+
+import glob
+import re
+import shlex
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass
+from fnmatch import translate
+from functools import cached_property
+
+from orthokit._core.errors import InputError
+
+Key = tuple[str, ...]
+"""The names of the folders that lead from the root to a file."""
+File = tuple[Key, str]
+
+_SHOWN = 3
+
+
+@dataclass(frozen=True)
+class Request:
+    """A path as it was typed, and the options of ``open_source``."""
+
+    data: str
+    labels: str | None = None
+    images: str | None = None
+    split_column: str | None = None
+    exclude: str | None = None
+
+    @property
+    def labels_on_paths(self) -> bool:
+        """Whether ``labels`` names a part of each file's path, and not a column."""
+        return self.labels in ("folders", "subfolders", "filenames")
+
+    def excludes(self, file: File) -> bool:
+        """Return whether a pattern matches a path or a folder on it. With no slash, it may at any depth."""
+        return bool(self.exclude) and self._excluded.fullmatch(relative(file)) is not None
+
+    @cached_property
+    def _excluded(self) -> re.Pattern[str]:
+        choices = []
+        for given in (self.exclude or "").replace("\\", "/").split(","):
+            pattern = given.strip().rstrip("/")
+            starts = [""] if "/" in pattern else ["", "*/"]
+            pattern = pattern.removeprefix("./")
+            choices += [translate(start + pattern + end) for start in starts for end in ("", "/*")]
+        return re.compile("|".join(choices))
+
+    def without(self, paths: Iterable[str]) -> dict[str, str]:
+        """Return the option that leaves out these files or folders too."""
+        patterns = ["./" + glob.escape(path).replace(",", "?") for path in paths]
+        return {"exclude": ",".join(filter(None, [self.exclude, *patterns]))}
+
+    def refusal(self, problem: str, readings: Mapping[str, Mapping[str, str]]) -> InputError:
+        """Return an error that gives the command for each reading, from the options that it changes."""
+        lines = [problem]
+        for meaning, changes in readings.items():
+            options = asdict(self) | dict(changes)
+            command = ["orthokit", "train", options.pop("data")]
+            for name, value in options.items():
+                command += [f"--{name.replace('_', '-')}", value] if value else []
+            lines.append(f"  {meaning}: {shlex.join(command)}")
+        return InputError("\n".join(lines))
+
+
+def relative(file: File) -> str:
+    """Return a file's path from the root."""
+    return "/".join((*file[0], file[1]))
+
+
+def some(names: Iterable[str]) -> str:
+    """Return the first few names, for a message."""
+    names = list(names)
+    rest = f" and {len(names) - _SHOWN:,} more" if len(names) > _SHOWN else ""
+    return ", ".join(names[:_SHOWN]) + rest

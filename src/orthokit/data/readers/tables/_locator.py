@@ -1,0 +1,125 @@
+"""From a table's cell to the file that it means."""
+
+import re
+import unicodedata
+from collections.abc import Callable, Collection
+from functools import cached_property
+from pathlib import Path
+from urllib.parse import unquote
+
+from orthokit.data.readers.files import File, Key, Listing, list_folder, split_in, stem
+
+_UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")
+
+
+class Locator:
+    """Finds files, allowing for what Windows, spreadsheets and moving a folder do to their names.
+
+    With a listing, only its images are found. Without one, a path may lead anywhere, and the root is
+    walked only once a path leads nowhere.
+    """
+
+    def __init__(self, root: Path, listing: Listing | None = None, aside: Collection[File] = ()) -> None:
+        self.root, self._given, self._aside = root, listing, aside
+        self._contents: dict[Path, dict[str, list[str]]] = {}
+
+    @cached_property
+    def listing(self) -> Listing:
+        """The files below the root."""
+        return self._given or list_folder(self.root)
+
+    def find(self, cell: str, home: Key = (), *, loose: bool = False) -> list[File]:
+        """Return the files that a cell of a table in ``home`` may mean.
+
+        One of the two paths must be the end of the other. If ``loose``, the longest common end is enough.
+        """
+        if not cell or len(cell) > 1000 or "\0" in cell:
+            return []
+        cell = cell.replace("\\", "/")
+        if self._given is None and (found := self._follow(Path(cell).parts)):
+            return found
+        found = self._search(cell, home, loose)
+        if loose and not found:  # A web tool quotes a name, and may put a hash before it.
+            name = unquote(cell).rpartition("/")[2].partition("?")[0]
+            return self._search(name, home, loose) or self._search(_UPLOAD_PREFIX.sub("", name), home, loose)
+        return found
+
+    def narrow(self, files: list[File], home: Key, split: str | None, label: str | None) -> list[File]:
+        """Choose among files of one name by what else is known of the row."""
+        tests: tuple[Callable[[File], bool], ...] = (
+            lambda file: file not in self._aside,
+            lambda file: file[0][: len(home)] == home,
+            lambda file: (split or "train") in map(split_in, file[0]),
+            lambda file: label in file[0],
+        )
+        for test in tests:
+            if len(files) > 1:
+                files = list(filter(test, files)) or files
+        return files
+
+    def _follow(self, parts: Key) -> list[File]:
+        try:
+            if not parts or self.root.joinpath(*parts).is_file():
+                return [(parts[:-1], parts[-1])] if parts else []
+            key: Key = ()
+            for part in parts[:-1]:
+                folder = self.root.joinpath(*key)
+                names = [part] if (folder / part).is_dir() else self._names(folder).get(_folded(part), [])
+                if len(names) != 1:
+                    return []
+                key = (*key, names[0])
+            folder = self.root.joinpath(*key)
+            names = self._names(folder).get(_folded(parts[-1]), [])
+            return [(key, name) for name in names if (folder / name).is_file()]
+        except OSError:  # Such as a note that is too long to be a name.
+            return []
+
+    def _names(self, folder: Path) -> dict[str, list[str]]:
+        if folder not in self._contents:
+            self._contents[folder] = _by_spelling(sorted(child.name for child in folder.iterdir()))
+        return self._contents[folder]
+
+    @cached_property
+    def _folders_with(self) -> dict[str, dict[Key, list[str]]]:
+        index: dict[str, dict[Key, list[str]]] = {}
+        for key, names in self.listing.images.items():
+            for spelling, found in _by_spelling(names).items():
+                index.setdefault(spelling, {})[key] = found
+        return index
+
+    @cached_property
+    def _ending_with(self) -> dict[Key, set[Key]]:
+        index: dict[Key, set[Key]] = {}
+        for key in self.listing.images:
+            for start in range(len(key)):
+                index.setdefault(tuple(map(_folded, key[start:])), set()).add(key)
+        return index
+
+    def _search(self, cell: str, home: Key, loose: bool) -> list[File]:
+        *above, name = [part for part in cell.split("/") if part not in ("", ".", "..")] or [""]
+        if not (holders := self._folders_with.get(_folded(name))):
+            return []
+        keys: Collection[Key] = ()
+        if (beside := (*home, *above)) in holders and (beside, holders[beside][0]) not in self._aside:
+            keys = [beside]
+        tail = tuple(map(_folded, above))
+        for start in range(len(tail)):
+            if not keys:
+                ending = holders.keys() & self._ending_with.get(tail[start:], set())
+                keys = sorted(key for key in ending if loose or not start or len(key) == len(tail) - start)
+        if not keys and (loose or not tail):
+            keys = holders
+        return [(key, found) for key in keys for found in ([name] if name in holders[key] else holders[key])]
+
+
+def _by_spelling(names: list[str]) -> dict[str, list[str]]:
+    found: dict[str, list[str]] = {}
+    for name in names:
+        for spelling in {_folded(name), _folded(stem(name))}:
+            found.setdefault(spelling, []).append(name)
+    return found
+
+
+def _folded(name: str) -> str:
+    """Windows ignores case, macOS splits accents, and a spreadsheet turns 001 into 1."""
+    return (name.lstrip("0") or "0") if name.isdigit() else unicodedata.normalize("NFC", name).casefold()

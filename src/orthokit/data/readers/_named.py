@@ -64,8 +64,8 @@ def _download(name: str, kind: str, **which: Any) -> Any:
             if isinstance(error, RuntimeError) and not str(error).startswith(_FAILED_DOWNLOAD):
                 raise
             raise InputError(
-                f"Could not download {name} to {root}. Check the connection, or use digits, which needs none. "
-                f"The cause: {' '.join(str(error).split())}"
+                f"Could not download {name} to {root}. Check the connection, or use digits, which needs "
+                f"none. The cause: {' '.join(str(error).split())}"
             ) from error
 
 

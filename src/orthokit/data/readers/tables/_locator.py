@@ -39,10 +39,13 @@ class Locator:
         if self._given is None and (found := self._follow(Path(cell).parts)):
             return found
         found = self._search(cell, home, loose)
-        if loose and not found:  # A web tool quotes a name, and may put a hash before it.
-            name = unquote(cell).rpartition("/")[2].partition("?")[0]
-            return self._search(name, home, loose) or self._search(_UPLOAD_PREFIX.sub("", name), home, loose)
-        return found
+        return found or (self.uploaded(cell, home) if loose else [])
+
+    def uploaded(self, cell: str, home: Key) -> list[File]:
+        """Return the files that a cell means if a web tool quoted their name, or put a hash before it."""
+        name = re.split(r"/|\?d=", unquote(cell))[-1].partition("?")[0]
+        names = [other for other in (name, _UPLOAD_PREFIX.sub("", name)) if other != cell.rpartition("/")[2]]
+        return next(filter(None, (self._search(other, home, loose=True) for other in names)), [])
 
     def narrow(self, files: list[File], home: Key, split: str | None, label: str | None) -> list[File]:
         """Choose among files of one name by what else is known of the row."""

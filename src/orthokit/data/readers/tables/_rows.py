@@ -144,7 +144,7 @@ class TableReader:
         return self.table
 
     def _find(self, cell: str) -> list[File]:
-        return self.locator.find(cell, self.home, loose=self._loose)
+        return self.locator.find(cell, self.home, loose=self._loose) or self.locator.uploaded(cell, self.home)
 
     def _read_rows(self, columns: Columns, labels: list[int]) -> Iterator[str]:
         """Add the good rows to the table, and yield what is wrong with each of the others."""

@@ -5,8 +5,13 @@ from . import report as report
 from ._core.errors import InputError as InputError
 from .analysis import operator_norm as operator_norm
 from .analysis import singular_values as singular_values
+from .certificates import CertifiedModel as CertifiedModel
+from .certificates import certify as certify
+from .certificates import lipschitz_bound as lipschitz_bound
+from .certificates import norm_bound as norm_bound
 from .codes import codebook as codebook
 from .config.options import Options as Options
+from .constraints import OrthogonalConstraint as OrthogonalConstraint
 from .experiments import Comparison as Comparison
 from .experiments import Difference as Difference
 from .experiments import compare as compare

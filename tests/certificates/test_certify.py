@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 from orthokit._core.errors import InputError
 from orthokit.analysis import pgd_attack
-from orthokit.certificates import Certifier, certify, exact_evaluation
+from orthokit.certificates import CertifiedModel, certify
 from orthokit.constraints import OrthogonalConstraint
 from orthokit.heads import CodeHead
 from orthokit.init import orthogonal_
@@ -92,33 +92,53 @@ def test_the_allowance_covers_float32s_error(trained, digits):
     cancelling = nn.Sequential(Function(lambda x: x + 1000 - 1000), trained)
     for model in (trained, wide, cancelling):
         error = model(digits[0]) - copy.deepcopy(model).double()(digits[0].double())
-        largest = (error.amax(1) - error.amin(1)).max()
-        assert 0 < 2 * largest < Certifier(model, (1, 8, 8)).allowance / 4
+        spread = error.amax(1) - error.amin(1)
+        assert spread.any()
+        assert (2 * spread < CertifiedModel(model, (1, 8, 8)).allowance(digits[0]) / 4).all()
 
 
-def test_autocast_changes_nothing_and_settings_are_put_back(trained, digits):
+def test_autocast_changes_nothing_and_settings_are_put_back(trained, digits, request):
     expected = certify(trained, digits[0][:9])
     with torch.autocast("cpu"):
         assert_close(certify(trained, digits[0][:9]), expected, rtol=0, atol=0)
-    before = torch.backends.cudnn.conv.fp32_precision
-    with exact_evaluation(trained, torch.device("cuda" if torch.cuda.is_available() else "meta")):
-        assert torch.backends.cudnn.conv.fp32_precision == "ieee" or not torch.cuda.is_available()
-    assert torch.backends.cudnn.conv.fp32_precision == before
+    request.addfinalizer(lambda: setattr(torch.backends.mkldnn.matmul, "fp32_precision", "none"))
+    torch.backends.mkldnn.matmul.fp32_precision = "bf16"
+    seen = set()
+    watcher = Function(lambda x: seen.add(torch.backends.mkldnn.matmul.fp32_precision) or x)
+    assert_close(certify(nn.Sequential(trained, watcher), digits[0][:9]), expected, rtol=0, atol=0)
+    assert seen == {"ieee"}
+    assert torch.backends.mkldnn.matmul.fp32_precision == "bf16"
 
 
 def test_overflow_and_ties_prove_nothing():
-    certifier = Certifier(nn.Linear(3, 3), (3,))
-    scores = torch.tensor([[1, 1, 0], [torch.nan, 0, 1], [torch.inf, 0, 0], [9, 0, 0]])
-    assert (certifier(scores) > 0).tolist() == [False, False, False, True]
+    inputs = torch.tensor([[1, 1, 0], [torch.nan, 0, 1], [torch.inf, 0, 0], [9, 0, 0]])
+    assert (CertifiedModel(nn.Identity(), (3,))(inputs)[1] > 0).tolist() == [False, False, False, True]
 
 
-def test_the_certifier_exports_with_any_batch_size():
-    certifier = Certifier(nn.Linear(3, 5), (3,))
-    program = torch.export.export(
-        certifier, (torch.randn(4, 5),), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}]
-    )
-    scores = torch.randn(9, 5)
-    assert_close(program.module()(scores), certifier(scores))
+def test_a_radius_does_not_depend_on_the_rest_of_the_batch(trained, digits):
+    crowd = torch.cat([digits[0][:1], 1e4 * digits[0][1:5]])
+    assert_close(certify(trained, crowd)[1][:1], certify(trained, crowd[:1])[1])
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm.*deprecated")
+def test_a_certificate_cannot_be_parted_from_what_was_traced():
+    model = nn.Sequential(nn.utils.weight_norm(nn.Linear(3, 8)), nn.Dropout(), nn.Linear(8, 2))
+    certified, inputs = CertifiedModel(model, (3,)), torch.rand(5, 3)
+    expected = certified(inputs)
+    model[2].weight.data *= 10
+    assert_close(certified.train()(inputs), expected, rtol=0, atol=0)
+    with pytest.raises(InputError, match="made from"):
+        certified.load_state_dict(certified.state_dict())
+    with pytest.raises(InputError, match="shape"):
+        certified(inputs[None])
+    with pytest.raises(InputError, match="bfloat16"):
+        certified.bfloat16()(inputs.bfloat16())
+
+
+def test_an_export_gives_the_same_radii_at_any_batch_size(trained, digits):
+    certified = CertifiedModel(trained, (1, 8, 8))
+    program = torch.export.export(certified, (digits[0][:4],), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}])
+    assert_close(program.module()(digits[0][:9]), certified(digits[0][:9]))
 
 
 @pytest.mark.parametrize(

@@ -108,6 +108,22 @@ def _multiply(call: Call) -> Tensor:
     return scaled(call, call[operand], call.constant(factor), 1, affine=True)
 
 
+def _multiply_and_add(call: Call) -> Tensor:
+    if call.depends("tensor1") and call.depends("tensor2"):
+        raise Unbounded("is a product of two activations")
+    operand, factor = ("tensor1", "tensor2") if call.depends("tensor1") else ("tensor2", "tensor1")
+    product = None
+    if call.depends(operand):
+        product = Traced(scaled(call, call[operand], call.constant(factor), 1, affine=True), call.output)
+    return summed(call, [(1, call["self"]), (call["value"], product)])
+
+
+def _interpolate(call: Call) -> Tensor:
+    if isinstance(weight := call["weight"], Traced | Tensor):
+        raise Unbounded("has a known bound only with a number as its weight")
+    return summed(call, [(1 - weight, call["self"]), (weight, call["end"])])
+
+
 def _divide(call: Call) -> Tensor:
     if call.arguments.get("rounding_mode"):
         raise Unbounded("jumps when it rounds")
@@ -161,6 +177,8 @@ POINTWISE_RULES: dict[str, Rule] = {
     "sub": lambda call: summed(call, [(1, call["self"]), (-call["alpha"], call["other"])]),
     "rsub": lambda call: summed(call, [(-call["alpha"], call["self"]), (1, call["other"])]),
     "mul": _multiply,
+    "addcmul": _multiply_and_add,
+    "lerp": _interpolate,
     "div": _divide,
     **dict.fromkeys(
         [

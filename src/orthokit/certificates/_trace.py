@@ -6,7 +6,7 @@ through every alias, as it does for the values.
 
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from orthokit._core.errors import InputError
-from orthokit._core.isolation import no_autocast, observing
+from orthokit._core.isolation import global_state_lock, no_autocast, observing
 from orthokit.certificates._call import Call, Traced
 from orthokit.certificates._graph import Graph, Step, Unbounded
 from orthokit.certificates._mixing import MIXING_RULES
@@ -44,21 +44,17 @@ class Trace(NamedTuple):
 
 
 @contextmanager
-def exact_evaluation(model: nn.Module, device: torch.device) -> Iterator[None]:
-    """Run the model as a certificate assumes: in evaluation mode, with no autocast and no TF32."""
+def full_precision(device: torch.device) -> Iterator[None]:
+    """Compute as a certificate assumes: with no autocast and no TF32."""
     backends: Any = torch.backends
-    kinds = [backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv]
-    # Writing a setting that needs no change would stop it from following its parent.
-    rounded = [(kind, kind.fp32_precision) for kind in kinds[:2] if device.type == "cuda"]
-    rounded += [(kind, kind.fp32_precision) for kind in kinds[2:] if kind.fp32_precision in ("tf32", "bf16")]
-    try:
-        for kind, _ in rounded:
-            kind.fp32_precision = "ieee"
-        with observing(model), no_autocast(device):
-            yield
-    finally:
-        for kind, precision in rounded:
-            kind.fp32_precision = precision
+    with global_state_lock(), no_autocast(device), ExitStack() as undo:
+        # Writing a setting that needs no change would stop it from following its parent.
+        kinds = [backends.cuda.matmul, backends.cudnn.conv] if device.type == "cuda" else []
+        for kind in [*kinds, backends.mkldnn.matmul, backends.mkldnn.conv]:
+            if kind.fp32_precision in ("tf32", "bf16"):
+                undo.callback(setattr, kind, "fp32_precision", kind.fp32_precision)
+                kind.fp32_precision = "ieee"
+        yield
 
 
 def trace(model: nn.Module, sample: Tensor, outputs_of: Callable[[Any], list[Tensor]]) -> Trace:
@@ -66,7 +62,7 @@ def trace(model: nn.Module, sample: Tensor, outputs_of: Callable[[Any], list[Ten
     check_materialised(model)
     if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
         raise InputError("TorchScript may fuse operations out of sight. Give the model before scripting.")
-    with exact_evaluation(model, sample.device):
+    with observing(model), full_precision(sample.device):
         tracer, batch = _Tracer(), torch.stack([sample] * 2)
         samples = torch.tensor([1, 2], dtype=torch.uint8, device="cpu").view(2, *[1] * sample.ndim)
         tracer.write(batch, tracer.graph.add(Step([], lambda _: []), samples.expand(batch.shape)))

@@ -2,4 +2,4 @@
 
 from orthokit.models._architecture import Architecture, build
 from orthokit.models._networks import NETWORKS, Shape
-from orthokit.models._zoo import ZooEntry, zoo_entry, zoo_model
+from orthokit.models._zoo import PHOTO_MODEL, PHOTO_STAGES, ZooEntry, zoo_entry, zoo_model

@@ -125,8 +125,8 @@ def _no_weights(name: str) -> InputError:
         name, [other for other in architectures if name in other] or architectures
     )
     return InputError(
-        f"{name} has no published weights. Pass --no-pretrained to train it from scratch, or use a model that "
-        + (f"has some, such as {', '.join(close)}." if close else "has some.")
+        f"{name} has no published weights. Pass --no-pretrained to train it from scratch, or use a model "
+        + (f"that has some, such as {', '.join(close)}." if close else "that has some.")
     )
 
 

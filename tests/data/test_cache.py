@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from orthokit.data import PixelFormat, open_source, to_pixels, whole_split
-from orthokit.data.images import _pixels, _store
+from orthokit.data import PixelFormat, decode_splits, open_source, to_pixels, whole_split
+from orthokit.data.images import _hashes, _pixels, _store
 
 FORM = PixelFormat(8, 8, 1)
 
@@ -19,13 +19,13 @@ def folder(tmp_path, monkeypatch, write_folder):
     return write_folder(tmp_path / "images", {"a": 0, "b": 1})
 
 
-def decoded(folder):
+def decoded(data):
     """Check the cache against the files, and return how many it had to decode."""
-    source = open_source(folder)
+    source = open_source(data)
     with mock.patch.object(_pixels, "as_seen", side_effect=_pixels.as_seen) as decode:
         split = whole_split(source, "train", FORM)
     assert torch.equal(split.pixels(), to_pixels(source.parts["train"].images, FORM))
-    assert torch.equal(split.fingerprints, _store.fingerprints(split.pixels()))
+    assert torch.equal(split.fingerprints, _hashes.fingerprints(split.pixels()))
     return len(decode.call_args_list)
 
 
@@ -39,12 +39,39 @@ def test_only_new_and_changed_files_are_decoded_again(folder):
     assert [decoded(folder), decoded(folder)] == [2, 0]
 
 
-@pytest.mark.parametrize(("kind", "again"), [("pixels", 2), ("index", 7)])
+@pytest.mark.parametrize(("kind", "again"), [("pixels", 2), ("index", 4)])
 def test_a_cache_that_was_cut_short_is_completed(folder, kind, again):
     decoded(folder)
     (file,) = folder.parent.glob(f"home/orthokit/*.{kind}")
     os.truncate(file, file.stat().st_size - 100)
     assert decoded(folder) == again
+
+
+@pytest.mark.parametrize(
+    ("kind", "start", "length", "again"), [("pixels", 70, 100, 2), ("index", 64, 96, 3), ("index", 40, 8, 1)]
+)
+def test_a_stretch_of_zeros_is_decoded_again_once(folder, kind, start, length, again):
+    decoded(folder)
+    (file,) = folder.parent.glob(f"home/orthokit/*.{kind}")
+    with file.open("r+b") as damaged:
+        damaged.seek(start)
+        damaged.write(bytes(length))
+    assert [decoded(folder), decoded(folder)] == [again, 0]
+
+
+def test_tables_and_folders_that_list_the_same_images_share_one_entry(folder):
+    rows = [f"images/{name}/{number}.png,{number % 2}" for name in "ba" for number in range(12)]
+    for name, some in {"some": rows[:16], "all": rows, "few": rows[:4]}.items():
+        (folder.parent / f"{name}.csv").write_text("\n".join(["path,label", *some]))
+    sources = ["some.csv", "images", "all.csv", "few.csv"]
+    assert [decoded(folder.parent / name) for name in sources] == [16, 8, 0, 0]
+    assert len(list(folder.parent.glob("home/orthokit/*.pixels"))) == 1
+
+
+def test_the_cache_changes_no_split(folder, monkeypatch):
+    digests = [decode_splits(open_source(folder), FORM).digest() for _ in range(2)]
+    monkeypatch.setattr(_store, "_CACHE_FROM", 2**30)
+    assert digests == [decode_splits(open_source(folder), FORM).digest()] * 2
 
 
 def test_the_cache_is_private_and_does_not_grow_without_end(folder):

@@ -49,7 +49,9 @@ def test_an_image_is_read_as_a_viewer_shows_it(tmp_path, form):
     {
         "rotated": Image.fromarray(np.rot90(PICTURE)),
         "rotated.tif": Image.fromarray(np.rot90(PICTURE)),
-        "16-bit": Image.fromarray(PICTURE.astype(np.uint16) * 257),
+        "16-bit": Image.fromarray(
+            np.uint16(np.random.default_rng(0).integers(128, size=(6, 4)) + 257.0 * PICTURE)
+        ),
         "transparent": Image.fromarray(np.dstack([np.zeros((6, 4, 3), np.uint8), 255 - PICTURE])),
         "palette": Image.fromarray(PICTURE).convert("P"),
         "colour": Image.fromarray(PICTURE).convert("RGB"),

@@ -1,15 +1,20 @@
 """Reading labelled images, holding them as tensors, and making batches."""
 
-from orthokit.data._splits import Dataset, Split, decode_splits, whole_split
+from orthokit.data._dataset import Dataset, Split
+from orthokit.data._seen import Seen, merge_seen
+from orthokit.data._splits import check_not_signals, decode_splits, whole_split
 from orthokit.data.images import (
     Augmentation,
     Chunk,
+    ImageInput,
     Images,
     Normaliser,
     PixelFormat,
     batch_count,
     epoch_draws,
+    export_input,
     fingerprints,
+    input_description,
     natural_format,
     pixel_chunks,
     read_ahead,
@@ -23,19 +28,25 @@ __all__ = [
     "Chunk",
     "Data",
     "Dataset",
+    "ImageInput",
     "Images",
     "Normaliser",
     "Part",
     "PixelFormat",
+    "Seen",
     "Source",
     "Split",
     "batch_count",
+    "check_not_signals",
     "cut",
     "decode_splits",
     "epoch_draws",
+    "export_input",
     "fingerprints",
     "image_files",
+    "input_description",
     "list_images",
+    "merge_seen",
     "natural_format",
     "open_source",
     "pixel_chunks",

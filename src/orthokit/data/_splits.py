@@ -1,91 +1,24 @@
-"""Decoded training, validation and test images."""
+"""From a source to its three splits."""
 
 import dataclasses
-import hashlib
-import json
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import math
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from orthokit._core.errors import InputError
-from orthokit.data.images import Failure, PixelFormat, store, unreadable_error
-from orthokit.data.readers import Source, cut
+from orthokit.data._cuts import held_out
+from orthokit.data._dataset import Dataset, Split
+from orthokit.data._identities import identify
+from orthokit.data._legacy import legacy_fingerprints, legacy_held_out, legacy_store
+from orthokit.data.images import PixelFormat, Stored, store, unreadable_error
+from orthokit.data.readers import Part, Source
 
 # More held-out images than these would cost training more than they add to the measurement.
 _HELD_OUT = {"test": (0.2, 10_000), "val": (0.1, 2_000)}
-_GPU_SHARE = 0.4  # Of its free memory, for one split's pixels.
-
-
-@dataclass(frozen=True)
-class Split:
-    """Some ``rows`` of a store of pixels, which may be a mapped file, and what is known of each."""
-
-    store: Tensor
-    rows: Tensor
-    labels: Tensor
-    fingerprints: Tensor
-    origins: NDArray[Any]
-    """Each image's file, or its position in its array."""
-
-    def __len__(self) -> int:
-        return len(self.labels)
-
-    def pixels(self, positions: Tensor | slice = slice(None)) -> Tensor:
-        """Read some of the images."""
-        return self.store.index_select(0, self.rows[positions])
-
-    def batches(self, size: int) -> Iterator[Tensor]:
-        """Read all the images, in order."""
-        return (self.pixels(slice(start, start + size)) for start in range(0, len(self), size))
-
-    def take(self, positions: Any) -> "Split":
-        """Return some of the images, without reading them."""
-        rows, labels, prints = (column[positions] for column in (self.rows, self.labels, self.fingerprints))
-        return Split(self.store, rows, labels, prints, self.origins[positions])
-
-    def share(self, share: float) -> "Split":
-        """Return that share of each class, and at least one of each. A smaller share lies within a larger."""
-        return self if share >= 1 else self.take(cut(self.labels.cpu().numpy(), 1 - share)[0])
-
-    def near(self, device: torch.device) -> "Split":
-        """Return the images on the device if they fit there, and otherwise as they are."""
-        size = len(self) * self.store[:1].nbytes
-        if self.store.device.type == device.type or size > _GPU_SHARE * torch.cuda.mem_get_info(device)[0]:
-            return self
-        moved = self.store.new_empty(len(self), *self.store.shape[1:], device=device)
-        step = max(1, 2**26 // max(1, self.store[:1].nbytes))
-        for place, batch in zip(moved.split(step), self.batches(step), strict=False):
-            place.copy_(batch)
-        rows = torch.arange(len(self), device=device)
-        return dataclasses.replace(self, store=moved, rows=rows, labels=self.labels.to(device))
-
-
-@dataclass(frozen=True)
-class Dataset:
-    """The three splits. The validation split is empty if no class can spare an image for it."""
-
-    classes: list[str]
-    train: Split
-    val: Split
-    test: Split
-    unreadable: Sequence[Failure] = ()
-    """The files that were left out, each with the reason."""
-
-    def digest(self) -> str:
-        """Return a hash of the classes, and of each split's images and labels in their order."""
-        digest = hashlib.sha256(json.dumps(self.classes).encode())
-        for split in (self.train, self.val, self.test):
-            digest.update(split.fingerprints.numpy().tobytes() + split.labels.cpu().numpy().tobytes())
-        return digest.hexdigest()
-
-    def leaks(self) -> NDArray[Any]:
-        """Return the origins of the test images that are also training images."""
-        return self.test.origins[torch.isin(self.test.fingerprints, self.train.fingerprints).numpy()]
+_BATCH_ENTRIES = 2**24
 
 
 def decode_splits(
@@ -95,53 +28,74 @@ def decode_splits(
     validation: float | None = None,
     skip_unreadable: bool = False,
     progress: bool = False,
+    legacy: bool = False,
 ) -> Dataset:
-    """Decode every image, and cut a missing test or validation split from the training images."""
+    """Decode every image, and cut a missing test or validation split from the training images.
+
+    ``legacy`` gives the pixels, fingerprints and cut of version 0.2.0, to resume what that started.
+    """
     _check_classes(source, source.parts["train"].labels)
-    splits, failures = {}, []
-    for name in source.parts:
-        splits[name], unreadable = _decode(source, name, form, progress)
-        failures += unreadable
-    if failures and not (skip_unreadable and splits["train"]):
+    stored = {
+        name: legacy_store(part.images, form) if legacy else store(part.images, form, progress=progress)
+        for name, part in source.parts.items()
+    }
+    failures = [failure for found in stored.values() for failure in found.failures]
+    if failures and not (skip_unreadable and stored["train"].read):
         raise unreadable_error(failures)
-    for name, (share, most) in _HELD_OUT.items():
+    splits = {name: _split(name, source.parts[name], found) for name, found in stored.items()}
+    if legacy:
+        for name, split in splits.items():
+            splits[name] = dataclasses.replace(split, fingerprints=legacy_fingerprints(split.store))
+    for name, (fraction, most) in _HELD_OUT.items():
         if name not in splits:
-            asked = validation if name == "val" else None
-            share = min(share, most / len(splits["train"])) if asked is None else asked
-            splits["train"], splits[name] = _hold_out(splits["train"], share)
+            train, asked = splits["train"], validation if name == "val" else None
+            fraction = min(fraction, most / len(train)) if asked is None else asked
+            if legacy:
+                held = legacy_held_out(train.fingerprints.numpy(), train.labels.numpy(), fraction)
+            else:
+                held = held_out(train.identities.families, train.labels.numpy(), fraction)
+            splits["train"], splits[name] = train.take(~held), train.take(held)
     _check_classes(source, splits["train"].labels.numpy())
     if not splits["test"]:
+        families = np.union1d(splits["train"].identities.families, splits["val"].identities.families)
         raise InputError(
-            f"{source.name} has too few images to keep any for testing. Give a class 3 different ones."
+            f"{source.name} has too few images to keep any for testing: counting the copies of a picture, or "
+            f"a group, as one, it has {len(families):,}. Give a class 3 different ones."
         )
     return Dataset(source.classes, **splits, unreadable=failures)
 
 
 def whole_split(source: Source, name: str, form: PixelFormat) -> Split:
     """Decode one of a source's parts as it is."""
-    split, failures = _decode(source, name, form, progress=False)
-    if failures:
-        raise unreadable_error(failures, skippable=False)
-    return split
+    found = store(source.parts[name].images, form, progress=False)
+    if found.failures:
+        raise unreadable_error(found.failures, skippable=False)
+    return _split(name, source.parts[name], found)
 
 
-def _decode(source: Source, name: str, form: PixelFormat, progress: bool) -> tuple[Split, list[Failure]]:
-    part = source.parts[name]
-    found = store(part.images, form, f"{source.place} {name}", progress=progress)
-    files = isinstance(part.images, list)
-    origins = np.fromiter(part.images, object)[found.read] if files else np.array(found.read)
+def check_not_signals(source: Source) -> None:
+    """Refuse arrays that are a few long rows, such as an ECG's leads, which resizing would destroy."""
+    for part in source.parts.values():
+        if isinstance(part.images, np.ndarray):
+            height, width = part.images.shape[1:3]
+            short, long = sorted((height, width))
+            if long >= (8 if short <= 16 else 32) * short:
+                raise InputError(
+                    f"{source.name} holds arrays of {height}×{width}, which are signals and not images. "
+                    "Train a 1-D network on them, as examples/signals.py does. If they are pictures, "
+                    "save them as image files."
+                )
+
+
+def _split(name: str, part: Part, found: Stored) -> Split:
+    files = [part.images[row] for row in found.read] if isinstance(part.images, list) else None
+    origins = np.array(found.read) if files is None else np.fromiter(files, object)
     labels = torch.as_tensor(part.labels[found.read]).long()
-    return Split(found.pixels, found.rows, labels, found.fingerprints, origins), found.failures
-
-
-def _hold_out(split: Split, share: float) -> tuple[Split, Split]:
-    """Cut a split in two. Copies of an image stay together, or the model would be tested on what it saw."""
-    prints, labels = split.fingerprints.numpy(), split.labels.numpy()
-    originals = np.sort(np.unique(prints, return_index=True)[1])
-    held = np.isin(prints, prints[originals[cut(labels[originals], share)[1]]])
-    # A class may consist of copies of another's images, and it must keep some to train on.
-    held &= ~np.isin(prints, prints[~np.isin(labels, labels[~held])])
-    return split.take(np.flatnonzero(~held)), split.take(np.flatnonzero(held))
+    size = max(1, _BATCH_ENTRIES // math.prod(found.pixels.shape[1:]))
+    batches = (found.pixels.index_select(0, rows) for rows in found.rows.split(size))
+    groups = None if part.groups is None else part.groups[found.read]
+    identities = identify(batches, found.fingerprints.numpy(), found.keys.numpy(), files, groups)
+    return Split(found.pixels, found.rows, labels, found.fingerprints, origins, identities, name)
 
 
 def _check_classes(source: Source, training_labels: NDArray[Any]) -> None:

@@ -1,34 +1,40 @@
 """From a file or an array to pixels: decoding, the cache and augmentation."""
 
 from orthokit.data.images._batches import Augmentation, Normaliser, batch_count, epoch_draws, read_ahead
-from orthokit.data.images._decode import Failure, as_seen, unreadable_error, upright_shape
-from orthokit.data.images._pixels import (
-    Chunk,
+from orthokit.data.images._decode import Failure, ImageInput, unreadable_error
+from orthokit.data.images._display import as_seen, upright_shape
+from orthokit.data.images._exported import export_input, input_description
+from orthokit.data.images._format import (
     Images,
     PixelFormat,
     channels_last,
     median_format,
     natural_format,
-    pixel_chunks,
-    resized,
-    shared_tensor,
-    to_pixels,
     value_range,
 )
-from orthokit.data.images._store import fingerprints, spool, store
+from orthokit.data.images._hashes import fingerprints, hashes
+from orthokit.data.images._pixels import Chunk, file_chunks, pixel_chunks, resized, shared_tensor, to_pixels
+from orthokit.data.images._store import Stored, gathered, spool, store
 
 __all__ = [
     "Augmentation",
     "Chunk",
     "Failure",
+    "ImageInput",
     "Images",
     "Normaliser",
     "PixelFormat",
+    "Stored",
     "as_seen",
     "batch_count",
     "channels_last",
     "epoch_draws",
+    "export_input",
+    "file_chunks",
     "fingerprints",
+    "gathered",
+    "hashes",
+    "input_description",
     "median_format",
     "natural_format",
     "pixel_chunks",

@@ -1,55 +1,97 @@
-"""Image files, read as a viewer would show them."""
+"""Opening image files on several threads, and saying why one cannot be read."""
 
+import io
 import os
+import stat
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
 
-import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import Image, UnidentifiedImageError
 
 from orthokit._core.errors import InputError
 from orthokit._core.limits import MOST_PIXELS
 
+ImageInput = Path | bytes | Image.Image
+"""A file, the bytes of one, or an image that the caller opened."""
 Failure = tuple[Path, str]
-"""A file that cannot be read, and the reason."""
+"""A file that cannot be read, and the reason. An image with no path is named by its position."""
+Reader = Callable[[int, Image.Image, IO[bytes] | None], None]
+"""Takes a position, the image and its file. With no file the image is the caller's, and must not change."""
 
 _THREADS = min(16, os.cpu_count() or 1)
 _limit_lock = threading.Lock()
 
 
-def for_each_image(paths: Sequence[Path], read: Callable[[int, Image.Image], None]) -> dict[int, Failure]:
-    """Call ``read(index, opened_image)`` on several threads. Return each unreadable file with the reason."""
-    failures: dict[int, str] = {}
-    waiting = iter(range(len(paths)))
+def for_each_image(images: Sequence[ImageInput], read: Reader, start: int = 0) -> dict[int, Failure]:
+    """Call ``read`` on several threads, and return the failures. ``start`` images came before these."""
+    failures: dict[int, Failure] = {}
+    waiting, callers_lock = iter(enumerate(images)), threading.Lock()
 
     def work(_: int) -> None:
-        for index in waiting:
+        for index, item in waiting:
             try:
-                # Given a path, Pillow maps an uncompressed TIFF into memory, and scrambles a rotated one.
-                with paths[index].open("rb") as file, Image.open(file) as image:
-                    if image.width * image.height > MOST_PIXELS:
-                        raise Image.DecompressionBombError
-                    read(index, image)
-            except UnidentifiedImageError:
-                failures[index] = "not an image in a format that Pillow reads"
-            except Image.DecompressionBombError:
-                failures[index] = f"larger than the limit of {MOST_PIXELS:,} pixels"
-            except (OSError, ValueError, SyntaxError, EOFError) as error:
-                failures[index] = getattr(error, "strerror", None) or str(error)
+                if isinstance(item, Image.Image):
+                    with callers_lock:  # It may be in the list twice, and not yet loaded.
+                        read(index, item, None)
+                else:
+                    with _binary(item) as file, _opened(file) as image:
+                        read(index, image, file)
+            except MemoryError:
+                raise
+            except Exception as error:  # Pillow's plug-ins raise all kinds on a damaged file.
+                name = item if isinstance(item, Path) else Path(f"image {start + index}")
+                failures[index] = name, _reason(error)
 
     with _our_pixel_limit(), ThreadPoolExecutor(_THREADS) as pool:
         list(pool.map(work, range(_THREADS)))
-    return {index: (paths[index], failures[index]) for index in sorted(failures)}
+    return dict(sorted(failures.items()))
 
 
 def unreadable_error(failures: Iterable[Failure], *, skippable: bool = True) -> InputError:
     """Return the error that names every unreadable file."""
     lines = [f"\n  {file}: {reason}" for file, reason in failures]
-    advice = "Repair or remove them" + ", or pass --skip-unreadable" * skippable
+    advice = "Repair or remove them, or pass --skip-unreadable" if skippable else "Repair or remove them"
     return InputError(f"Cannot read {len(lines):,} of the images. {advice}:{''.join(lines)}")
+
+
+def _binary(item: Path | bytes) -> IO[bytes]:
+    """Given a path instead, Pillow maps an uncompressed TIFF into memory, and scrambles a rotated one."""
+    if isinstance(item, bytes):
+        return io.BytesIO(item)
+    if not stat.S_ISREG(item.stat().st_mode):  # Opening a pipe would wait for ever.
+        raise ValueError("not a regular file")
+    return item.open("rb")
+
+
+def _opened(file: IO[bytes]) -> Image.Image:
+    try:
+        image = Image.open(file)
+    except UnidentifiedImageError:
+        file.seek(0)
+        header = file.read(132)
+        if header[128:] == b"DICM":
+            raise ValueError(
+                "DICOM is not read; convert it to a 16-bit PNG or TIFF, with pydicom say"
+            ) from None
+        if header[4:8] != b"ftyp":
+            raise ValueError("not an image in a format that Pillow reads") from None
+        from pillow_heif import HeifImageFile  # Not registered, which would change the caller's Pillow.
+
+        file.seek(0)
+        image = HeifImageFile(file)
+    if image.width * image.height > MOST_PIXELS:
+        raise Image.DecompressionBombError
+    return image
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, Image.DecompressionBombError):
+        return f"larger than the limit of {MOST_PIXELS:,} pixels"
+    return getattr(error, "strerror", None) or " ".join(str(error).split()) or "damaged"
 
 
 @contextmanager
@@ -61,27 +103,3 @@ def _our_pixel_limit() -> Iterator[None]:
             yield
         finally:
             Image.MAX_IMAGE_PIXELS = theirs
-
-
-def upright_shape(image: Image.Image) -> tuple[int, int, int]:
-    """Return the height, width and channels that the image shows."""
-    # Asking a PNG for tags that its header lacks would decode all of it.
-    turned = "exif" in image.info and image.getexif().get(ExifTags.Base.Orientation, 1) > 4
-    width, height = image.size[::-1] if turned else image.size
-    return height, width, 1 if Image.getmodebase(image.mode) == "L" else 3
-
-
-def as_seen(image: Image.Image, height: int, width: int, channels: int) -> np.ndarray:
-    """Return the image upright, in 8 bits, on white where it is transparent, and stretched to a size."""
-    # A JPEG decodes several times faster at a fraction of its size.
-    image.draft(None, (max(height, width),) * 2)
-    ImageOps.exif_transpose(image, in_place=True)
-    if image.mode == "F":
-        raise ValueError("floating-point pixels have no fixed white; put them in an .npz file")
-    if image.mode.startswith("I"):  # Pillow would clip 16 bits to 8, not scale them.
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) / 257).round().astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    if image.mode != (mode := "L" if channels == 1 else "RGB"):
-        image = image.convert(mode)
-    return np.atleast_3d(np.asarray(image.resize((width, height), Image.Resampling.BILINEAR)))

@@ -2,11 +2,10 @@
 
 import math
 import warnings
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,29 +15,13 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 
 from orthokit._core.errors import InputError
-from orthokit.data.images._decode import Failure, as_seen, for_each_image, unreadable_error, upright_shape
-
-Images = list[Path] | NDArray[Any]
+from orthokit.data.images._decode import Failure, ImageInput, for_each_image, unreadable_error
+from orthokit.data.images._display import as_seen
+from orthokit.data.images._format import PixelFormat, channels_last, value_range
+from orthokit.data.images._hashes import array_keys, file_key, whole_levels
 
 _GREY = (0.299, 0.587, 0.114)  # Pillow's weights, so that arrays and files agree.
 _CHUNK_ENTRIES, _CHUNK_FILES = 2**24, 512
-_FILES_MEASURED = 1000
-
-
-@dataclass(frozen=True)
-class PixelFormat:
-    """The size at which images are held."""
-
-    height: int
-    width: int
-    channels: int
-    white: float | None = 255.0
-    """The value of white in arrays that are not uint8. None if they are on no usual scale."""
-
-    @property
-    def shape(self) -> tuple[int, int, int]:
-        """The shape of one image."""
-        return self.height, self.width, self.channels
 
 
 class Chunk(NamedTuple):
@@ -47,60 +30,21 @@ class Chunk(NamedTuple):
     pixels: Tensor
     rows: list[int]
     """Each image's position in the whole input."""
-    files: list[Path] | None
+    inputs: list[ImageInput] | NDArray[Any]
+    """The images as they were given."""
     failures: list[Failure]
+    keys: list[int]
+    """What ranks each image for a cut. Unlike its pixels, it is the same in every format."""
+
+    @property
+    def files(self) -> list[Path | None] | None:
+        """Each image's path, if it has one. None for an array."""
+        if isinstance(self.inputs, np.ndarray):
+            return None
+        return [item if isinstance(item, Path) else None for item in self.inputs]
 
 
-def channels_last(images: NDArray[Any], origin: str) -> NDArray[Any]:
-    """Return a batch of images as ``(images, height, width, channels)``."""
-    if images.ndim == 3:
-        images = images[..., None]
-    elif images.ndim == 4 and images.shape[3] not in (1, 3) and images.shape[1] in (1, 3):
-        images = images.transpose(0, 2, 3, 1)
-    if (
-        images.ndim != 4
-        or images.shape[3] not in (1, 3)
-        or not images.size
-        or images.dtype.kind not in "biuf"
-    ):
-        raise InputError(
-            f"{origin} is {images.dtype} of shape {images.shape}. Images must be numbers of shape (N, H, W), "
-            "(N, H, W, C) or (N, C, H, W), with 1 or 3 channels and N above 0."
-        )
-    return images
-
-
-def value_range(images: NDArray[Any], origin: str = "The array") -> tuple[float, float]:
-    """Return the darkest and the brightest value that the images may hold."""
-    darkest, brightest = (0, 255) if images.dtype == np.uint8 else (float(images.min()), float(images.max()))
-    if not math.isfinite(brightest - darkest):
-        raise InputError(f"{origin} holds NaN or infinity. Remove or fill in those images.")
-    return darkest, brightest
-
-
-def natural_format(images: Images) -> PixelFormat:
-    """Return the images' median size, with colour if any has it. Of many files, a sample is opened."""
-    if isinstance(images, list):
-        shapes: list[tuple[int, int, int]] = []
-        some = images[:: math.ceil(len(images) / _FILES_MEASURED)]
-        for_each_image(some, lambda _, image: shapes.append(upright_shape(image)))
-        # If none opens, any format will do for the decoding that then names them all.
-        return median_format(shapes or [(1, 1, 1)])
-    images = channels_last(images, "The array")
-    darkest, brightest = value_range(images)
-    # Standardised or 12-bit arrays, say, train as they are, but no file can be brought to their scale.
-    white = next((top for top in (1.0, 255.0) if darkest >= 0 and top / 2 <= brightest <= top), None)
-    _, height, width, channels = images.shape
-    return PixelFormat(height, width, channels, white)
-
-
-def median_format(shapes: list[tuple[int, int, int]]) -> PixelFormat:
-    """Return the format that suits images of these shapes."""
-    height, width, _ = np.median(shapes, 0)
-    return PixelFormat(int(height), int(width), max(shape[2] for shape in shapes))
-
-
-def pixel_chunks(images: Iterable[Path] | NDArray[Any], form: PixelFormat) -> Iterator[Chunk]:
+def pixel_chunks(images: Iterable[ImageInput] | NDArray[Any], form: PixelFormat) -> Iterator[Chunk]:
     """Yield the images in one format: uint8 from files and bytes, and otherwise float32."""
     if form.white is None and (not isinstance(images, np.ndarray) or images.dtype == np.uint8):
         raise InputError(
@@ -109,10 +53,10 @@ def pixel_chunks(images: Iterable[Path] | NDArray[Any], form: PixelFormat) -> It
         )
     if isinstance(images, np.ndarray):
         return _array_chunks(channels_last(images, "The array"), form)
-    return _file_chunks(iter(images), form)
+    return file_chunks(images, form)
 
 
-def to_pixels(images: Images, form: PixelFormat) -> Tensor:
+def to_pixels(images: Iterable[ImageInput] | NDArray[Any], form: PixelFormat) -> Tensor:
     """Return all the images in memory."""
     chunks = list(pixel_chunks(images, form))
     if failures := [failure for chunk in chunks for failure in chunk.failures]:
@@ -137,37 +81,89 @@ def resized(pixels: Tensor, form: PixelFormat) -> Tensor:
     return pixels.expand(-1, -1, -1, form.channels).contiguous()
 
 
-def _file_chunks(files: Iterator[Path], form: PixelFormat) -> Iterator[Chunk]:
+def file_chunks(
+    images: Iterable[ImageInput],
+    form: PixelFormat,
+    decode: Callable[[Image.Image, PixelFormat], NDArray[np.uint8]] | None = None,
+) -> Iterator[Chunk]:
+    """Decode the images a few at a time, as a viewer shows them or else with ``decode``."""
     size, start = min(_CHUNK_FILES, max(16, _CHUNK_ENTRIES // math.prod(form.shape))), 0
-    while paths := list(islice(files, size)):
-        pixels = np.empty((len(paths), *form.shape), np.uint8)
+    waiting = iter(images)
 
-        def store(index: int, image: Image.Image, pixels: NDArray[Any] = pixels) -> None:
-            pixels[index] = as_seen(image, *form.shape)
+    def keep(index: int, image: Image.Image, file: IO[bytes] | None) -> None:
+        if decode:
+            pixels[index] = decode(image, form)
+        else:
+            pixels[index] = as_seen(image, *form.shape, form.file_range, draft=file is not None)
+            keys[index] = file_key(image, file)
 
-        failures = for_each_image(paths, store)
-        read = [index for index in range(len(paths)) if index not in failures]
+    while items := list(islice(waiting, size)):
+        pixels, keys = np.empty((len(items), *form.shape), np.uint8), [0] * len(items)
+        failures = for_each_image(items, keep, start)
+        read = [index for index in range(len(items)) if index not in failures]
         yield Chunk(
             torch.from_numpy(pixels[read] if failures else pixels),
             [start + index for index in read],
-            [paths[index] for index in read],
+            [items[index] for index in read],
             list(failures.values()),
+            [keys[index] for index in read],
         )
-        start += len(paths)
+        start += len(items)
 
 
 def _array_chunks(images: NDArray[Any], form: PixelFormat) -> Iterator[Chunk]:
-    _, brightest = value_range(images)
-    if images.dtype != np.uint8 and form.white is not None:
-        too_dark = form.white > 1 >= brightest > 0 and images.dtype.kind in "fb"
-        if too_dark or brightest > 8 * form.white:
-            raise InputError(
-                f"These images reach {brightest:g}, but the model's arrays have white at {form.white:g}. "
-                "Scale them as the training images were, or pass uint8."
-            )
+    black, white = form.file_range or (0, form.white or 255)
+    if images.dtype != np.uint8:
+        _check_scale(images, form)
     size = max(1, _CHUNK_ENTRIES // max(images[0].size, math.prod(form.shape)))
     for start in range(0, len(images), size):
-        some = images[start : start + size]
+        some = given = images[start : start + size]
         if some.dtype != np.uint8:
-            some = some.astype(np.float32) * np.float32(255 / (form.white or 255))
-        yield Chunk(resized(shared_tensor(some), form), list(range(start, start + len(some))), None, [])
+            some = (some - np.float64(black) if black else some).astype(np.float32)
+            some *= np.float32(255 / (white - black))
+            some = some.clip(0, 255).round() if form.file_range else some
+        rows = list(range(start, start + len(some)))
+        yield Chunk(_resized_as_files(some, form), rows, given, [], array_keys(some))
+
+
+def _resized_as_files(images: NDArray[Any], form: PixelFormat) -> Tensor:
+    """Images that a file could hold go through Pillow, whose rounding torch does not quite match."""
+    if images.shape[1:3] == form.shape[:2] and images.shape[3] <= form.channels:
+        return resized(shared_tensor(images), form)
+    whole = (
+        np.ones(len(images), bool) if images.dtype == np.uint8 else whole_levels(images) & bool(form.white)
+    )
+    pixels = np.empty((len(images), *form.shape), images.dtype)
+    for row in np.flatnonzero(whole):
+        levels = images[row].round().astype(np.uint8, copy=False)
+        pixels[row] = as_seen(
+            Image.fromarray(levels if levels.shape[2] == 3 else levels[..., 0]), *form.shape
+        )
+    if not whole.all():
+        pixels[~whole] = resized(shared_tensor(images[~whole]), form).numpy()
+    return torch.from_numpy(pixels)
+
+
+def _check_scale(images: NDArray[Any], form: PixelFormat) -> None:
+    """Refuse values that are plainly on another scale. Noise and the overshoot of a filter pass."""
+    darkest, brightest = value_range(images)
+    fractions = images.dtype.kind in "fb"
+    if form.file_range:
+        low, high = form.file_range
+        top = 255 if high > 1000 else 1 if high > 4 else -math.inf  # Of a usual scale that lies far below.
+        wrong = brightest < low or darkest > high or 0 < brightest <= top or brightest > 10 * high - 9 * low
+    elif form.white:
+        low, high = 0, form.white
+        centred = darkest < 0 and (darkest < -high / 4 or brightest < high / 4)
+        wrong = centred or brightest > 1.5 * high or (fractions and high > 1 >= brightest > 0)
+    elif form.array_range:
+        low, high = form.array_range
+        far = max(low - darkest, brightest - high) > 10 * (high - low)
+        wrong = far or (fractions and high - low > 100 and 0 < max(brightest, -darkest) <= 4)
+    else:
+        return
+    if wrong:
+        raise InputError(
+            f"These images run from {darkest:g} to {brightest:g}, but the training images had black at "
+            f"{low:g} and white at {high:g}. Scale them as those were: the model standardises its own input."
+        )

@@ -151,3 +151,33 @@ def test_a_compiled_model_in_inference_mode_is_still_seen():
     model(inputs).sum().backward()
     assert network[2].projection.weight.grad.any()
     assert network[0](inputs).std().item() == pytest.approx(1, abs=0.01)
+
+
+def test_a_trainer_takes_the_same_step_however_it_accumulates(tmp_path):
+    no_dropout = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
+    config = transformers.BertConfig(**SMALL, **no_dropout, vocab_size=50)
+    start = ok.attach_code_head(transformers.BertForSequenceClassification(config), 3)
+    data = [{"input_ids": torch.randint(3, 50, (6,)), "labels": index % 3} for index in range(32)]
+    expected = copy.deepcopy(start)
+    batch = torch.utils.data.default_collate(data)
+    ok.CodeLoss(expected)(expected(batch["input_ids"]), batch["labels"]).backward()
+    torch.optim.SGD(expected.parameters(), 0.5).step()
+    for size, steps in ((32, 1), (4, 8)):
+        model = copy.deepcopy(start)
+        arguments = transformers.TrainingArguments(
+            tmp_path,
+            per_device_train_batch_size=size,
+            gradient_accumulation_steps=steps,
+            max_steps=1,
+            optim="sgd",
+            learning_rate=0.5,
+            max_grad_norm=0,
+            use_cpu=True,
+            report_to=[],
+            save_strategy="no",
+            disable_tqdm=True,
+        )
+        transformers.Trainer(
+            model, arguments, train_dataset=data, compute_loss_func=ok.CodeLoss(model)
+        ).train()
+        assert_close(model.state_dict(), expected.state_dict())

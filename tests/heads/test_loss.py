@@ -115,3 +115,13 @@ def test_the_loss_does_not_hold_the_model():
     assert not ok.CodeLoss(ok.CodeHead(4, 3)).state_dict()
     with pytest.raises(ok.InputError, match="attach_code_head"):
         ok.CodeLoss(torch.nn.Linear(4, 3))
+
+
+@pytest.mark.parametrize("soft", [False, True])
+def test_accumulated_parts_add_up_to_the_whole_batch(soft):
+    head = ok.CodeHead(8, 3)
+    scores, criterion = head(torch.randn(10, 8)), ok.CodeLoss(head)
+    target = torch.rand(10, 3).softmax(1) if soft else torch.tensor([0, 1, -100, 2, 0, 1, 1, -100, -100, 2])
+    items = (target != -100).sum()
+    parts = [criterion(*part, items) for part in zip(scores.split(4), target.split(4), strict=True)]
+    assert_close(sum(parts), criterion(scores, target))

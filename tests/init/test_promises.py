@@ -124,3 +124,22 @@ def test_any_input_shape_and_class_count(initialise, shape, classes):
     after = initialise(model, (inputs, labels))(inputs)
     assert after.isfinite().all()
     assert not torch.equal(after, before)
+
+
+@over(WITH_CLASSES | {"survey": ok.analysis.survey})
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bool])
+def test_multi_hot_labels_are_refused_and_one_hot_ones_taken(initialise, digits, dtype):
+    images, labels = digits[0][:100], nn.functional.one_hot(digits[1][:100]).to(dtype)
+    initialise(network(), (images, labels))
+    labels[7, 9] = 1
+    with pytest.raises(ok.InputError, match="multi-hot"):
+        initialise(network(), (images, labels))
+
+
+def test_sup_walsh_takes_lr_or_rate(digits):
+    weights = [
+        ok.init.sup_walsh_(network(), digits, steps=4, projection="pca", **settings)[0].weight
+        for settings in ({"lr": 1e-2}, {"rate": 1e-2}, {})
+    ]
+    assert torch.equal(weights[0], weights[1])
+    assert not torch.equal(weights[0], weights[2])

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 import orthokit as ok
 from orthokit._core.registry import PENALTIES
 from orthokit.operators import Geometry
-from orthokit.penalties import _evaluate, _fourier
+from orthokit.penalties import _evaluate, _fourier, _products
 from orthokit.penalties._autograd import total_error
 
 EXACT = {"rtol": 1e-10, "atol": 1e-10}
@@ -37,7 +37,7 @@ def test_value_and_gradient_match_the_dense_matrix(layer):
 
 @given(layer=layers())
 def test_the_fft_that_very_large_kernels_take_matches_the_dense_matrix(layer):
-    with mock.patch.object(_fourier, "_LARGEST_DFT_MATRIX", 0):
+    with mock.patch.object(_fourier, "LARGEST_DFT_MATRIX", 0):
         ours = with_gradient(ok.orthogonality_error(layer), layer.weight)
     assert_close(ours, with_gradient(dense_error(layer), layer.weight), **EXACT)
 
@@ -172,3 +172,17 @@ def test_a_new_penalty_takes_one_file_and_one_registration(tmp_path, monkeypatch
     value = ok.OrthogonalityPenalty(layer, kind="squares").add_gradients_()
     assert_close(value, layer.weight.square().sum() / 4)
     assert_close(layer.weight.grad, layer.weight / 2)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_products_through_onednn_are_the_same_and_use_public_operators(monkeypatch):
+    layer, results = nn.Conv1d(192, 170, 2), []
+    for enabled in (False, True):
+        monkeypatch.setattr(_products, "_HAS_ONEDNN", enabled)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            value = ok.orthogonality_error(layer)
+        results.append([value, *torch.autograd.grad(value, layer.weight)])
+    assert_close(*results)
+    names = {event.name for event in profile.events()}
+    assert "aten::mkldnn_convolution" in names
+    assert not any(name.startswith(("mkldnn::", "aten::slow_conv")) for name in names)

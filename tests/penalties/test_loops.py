@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from oracles import dense_error
+from timm.optim import Lookahead
 from torch import nn
 from torch.testing import assert_close
 
@@ -155,3 +156,61 @@ def test_a_replayed_cuda_graph_follows_the_weights(model, kind):
             results.append([value, network[0].weight.grad, network[2].weight.grad])
             network[0].weight.data *= 1.1
         assert_close(*results, check_device=False, rtol=1e-3, atol=1e-5)
+
+
+class Subclassed(torch.optim.SGD):
+    interrupted = False
+
+    def step(self, closure=None):
+        if self.interrupted:
+            raise KeyboardInterrupt
+        return super().step(closure)
+
+
+@pytest.mark.parametrize("with_closure", [False, True])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda parameters: Subclassed(parameters, 0.05),
+        lambda parameters: Lookahead(torch.optim.SGD(parameters, 0.05), k=10),
+    ],
+    ids=["subclass", "wrapper"],
+)
+def test_attach_acts_once_a_step_on_a_derived_optimiser(model, make, with_closure):
+    expected = reference(model, lambda parameters: torch.optim.SGD(parameters, 0.05), [0.1, 0.2, 0.3])
+    optimizer = make(model.parameters())
+    ok.OrthogonalityPenalty(model, lambda step: 0.1 * (step + 1), layers="all").attach(optimizer)
+
+    def closure():
+        optimizer.zero_grad()
+        ((task_loss(model, 0) + task_loss(model, 1)) / 2).backward()
+
+    for _ in range(3):
+        optimizer.step(closure if with_closure else closure())
+    assert_close(model.state_dict(), expected)
+
+
+def test_attach_goes_on_after_an_interrupted_step(model):
+    optimizer = Subclassed(model.parameters(), 0.0)
+    ok.OrthogonalityPenalty(model, STRENGTH, layers="all").attach(optimizer)
+    optimizer.interrupted = True
+    with pytest.raises(KeyboardInterrupt):
+        optimizer.step()
+    optimizer.interrupted = False
+    optimizer.zero_grad()
+    optimizer.step()
+    assert_close(
+        model[0].weight.grad, STRENGTH * torch.autograd.grad(dense_error(model[0]), model[0].weight)[0]
+    )
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_cuda_graph_outlives_the_cached_workspaces():
+    model = nn.Sequential(*(nn.Linear(8192, 64, device="cuda") for _ in range(2)))
+    penalty = ok.OrthogonalityPenalty(model, layers="all")
+    values = [penalty().item() for _ in range(2)]
+    torch._C._cuda_clearCublasWorkspaces()
+    torch.cuda.empty_cache()
+    bystanders = [torch.ones(2**23, device="cuda") for _ in range(8)]
+    assert penalty().item() == pytest.approx(values[0])
+    assert all((tensor == 1).all() for tensor in bystanders)

@@ -1,5 +1,6 @@
 """Measurements of a model: its layers' spectra, its latents, and how it stands up to use."""
 
+from orthokit._core.batches import batches_of as batches_of
 from orthokit.analysis._attack import Attack, simba
 from orthokit.analysis._dissection import Dissection, dissect
 from orthokit.analysis._frechet import frechet_distance
@@ -11,7 +12,6 @@ from orthokit.analysis._retrieval import Retrieval, retrieval
 from orthokit.analysis._separation import Separation, class_separation
 from orthokit.analysis._spectrum import singular_values
 from orthokit.analysis._survey import Survey, survey
-from orthokit.analysis._survey import batches_of as batches_of
 from orthokit.analysis._tsne import principal_components as principal_components
 from orthokit.analysis._tsne import tsne as tsne
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from orthokit._core.errors import InputError
 from orthokit._core.isolation import device_of, observing
-from orthokit.heads import scores_of
+from orthokit.operators import check_weights, scores_of
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Attack:
     fooled: Tensor
     queries: Tensor
     seconds: Tensor
-    """Each input's share of the time, up to when it was fooled or the queries ran out."""
+    """The time spent on each input, up to when it was fooled or the queries ran out."""
 
 
 def simba(
@@ -41,10 +41,11 @@ def simba(
     """
     if not (inputs.is_floating_point() and bounds[0] <= inputs.min() and inputs.max() <= bounds[1]):
         raise InputError(f"The inputs must be floats within bounds={bounds}. Scale them, or set the bounds.")
+    check_weights(model)
     device = device_of(model)
     current, labels = inputs.detach().flatten(1).to(device, copy=True), labels.to(device)
 
-    def ask(flat: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+    def query(flat: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Return the log-odds of the label, which do not round to a constant as a probability near 1 does."""
         scores = scores_of(model(flat.view(-1, *inputs.shape[1:])))[0].float()
         others = scores.scatter(1, labels[rows, None], -torch.inf)
@@ -53,7 +54,7 @@ def simba(
 
     used, seconds = torch.zeros_like(labels), torch.zeros(len(labels), device=device)
     with observing(model):
-        odds, fooled = ask(current, torch.arange(len(labels), device=device))
+        odds, fooled = query(current, torch.arange(len(labels), device=device))
         for entry in torch.randperm(current.shape[1], generator=torch.Generator().manual_seed(seed)).tolist():
             rows = (~fooled & (used < queries)).nonzero()[:, 0]
             if not len(rows):
@@ -63,7 +64,7 @@ def simba(
                     break
                 start, trial = time.perf_counter(), current[rows]
                 trial[:, entry] = (trial[:, entry] + change).clamp(*bounds)
-                new_odds, wrong = ask(trial, rows)
+                new_odds, wrong = query(trial, rows)
                 lower = (new_odds < odds[rows]) | wrong
                 kept = rows[lower]
                 current[kept], odds[kept], fooled[kept] = trial[lower], new_odds[lower], wrong[lower]

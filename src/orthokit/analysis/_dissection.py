@@ -8,9 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
+from orthokit._core.batches import batches_of
 from orthokit._core.errors import InputError
+from orthokit._core.hardware import to_float64
 from orthokit._core.isolation import observing, run_until
-from orthokit.analysis._survey import batches_of
+from orthokit.operators import check_weights
 
 _VALUES_KEPT, _BAND_ENTRIES = 2**23, 2**19
 
@@ -34,13 +36,15 @@ def dissect(
     *,
     top: float = 0.005,
 ) -> Dissection:
-    """Overlap the places where each channel is in its ``top`` share of values with each concept's masks.
+    """Overlap the places where each channel is in its ``top`` fraction of values with each concept's masks.
 
     ``data`` is a pair of images and ``(images, concepts, height, width)`` boolean masks, or a loader of such
     pairs. It is read twice.
 
     Bau, Zhou, Khosla, Oliva and Torralba, "Network Dissection", CVPR 2017.
     """
+
+    check_weights(model)
 
     def maps() -> Iterator[tuple[Tensor, Tensor]]:
         for inputs, masks in batches_of(data, model):
@@ -53,21 +57,19 @@ def dissect(
             yield outputs, masks.to(outputs.device, torch.bool)
 
     # Each time the values grow too many, half are dropped, and so are half of those to come.
-    values, share, random = [], 1.0, torch.Generator().manual_seed(0)
+    values, keep_probability, generator = [], 1.0, torch.Generator().manual_seed(0)
     for outputs, _ in maps():
         places = outputs.movedim(1, -1).flatten(0, 2).cpu()
-        values.append(places[torch.rand(len(places), generator=random) < share])
+        values.append(places[torch.rand(len(places), generator=generator) < keep_probability])
         if sum(part.numel() for part in values) > _VALUES_KEPT:
-            values, share = (
-                [part[torch.rand(len(part), generator=random) < 0.5] for part in values],
-                share / 2,
-            )
+            values = [part[torch.rand(len(part), generator=generator) < 0.5] for part in values]
+            keep_probability /= 2
     if not values:
         raise InputError("The data is empty.")
     joined = torch.cat(values)
     thresholds = joined.topk(min(len(joined), round(top * len(joined)) + 1), 0).values[-1]
-    both: Any = 0
-    either: Any = 0
+    intersection: Any = 0
+    union: Any = 0
     for outputs, masks in maps():
         size = max(1, _BAND_ENTRIES // (outputs.shape[1] * masks.shape[2:].numel()))
         for some, own in zip(outputs.split(size), masks.split(size), strict=True):
@@ -76,10 +78,11 @@ def dissect(
             )
             active = enlarged.movedim(1, -1).flatten(0, 2).gt_(thresholds.to(enlarged))
             inside = own.movedim(1, -1).flatten(0, 2).float()
-            shared = (active.T @ inside).double()
-            both, either = both + shared, either + active.sum(0)[:, None] + inside.sum(0) - shared
-    if not isinstance(both, Tensor):
+            overlap = to_float64(active.T @ inside)
+            intersection += overlap
+            union += to_float64(active.sum(0)[:, None] + inside.sum(0)) - overlap
+    if not isinstance(intersection, Tensor):
         raise InputError(
             "Dissection reads its data twice. Pass a pair, a list or a loader, and not a generator."
         )
-    return Dissection((both / either.clamp_min(1)).cpu())
+    return Dissection((intersection / union.clamp_min(1)).cpu())

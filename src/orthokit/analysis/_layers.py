@@ -9,12 +9,14 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from orthokit._core.errors import InputError
+from orthokit._core.hardware import to_float64
 from orthokit._core.isolation import device_of, observing
 from orthokit.analysis._norm import operator_norm
 from orthokit.analysis._spectrum import periodic_values
 from orthokit.operators import (
     Action,
     Layer,
+    check_weights,
     checked_geometry,
     named_layers,
     run,
@@ -63,6 +65,7 @@ def summarise_layers(model: nn.Module, example: Any = None, *, glance: bool = Fa
 
 def layer_inputs(model: nn.Module, example: Any = None) -> dict[nn.Module, tuple[int, ...]]:
     """Return the spatial size of each convolution's first input. An image model needs no example."""
+    check_weights(model, finite=False)
     sizes: dict[nn.Module, tuple[int, ...]] = {}
 
     def note(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -94,13 +97,14 @@ def filter_similarity(layer: nn.Module) -> float | None:
     0.6
     """
     geometry = checked_geometry(layer)
+    check_weights(layer)
     groups, count = geometry.groups, geometry.outputs
     if count < 2:
         return None
     filters = normalize(layer.weight.float().reshape(groups, count, -1), dim=2)  # type: ignore[operator]
     # In bands, because an output layer may have a hundred thousand rows.
-    total = sum((band @ filters.mT).abs().sum(dtype=torch.float64) for band in filters.split(256, 1))
-    return max(0.0, float(total - filters.square().sum()) / (groups * count * (count - 1)))
+    total = sum(to_float64((band @ filters.mT).abs()).sum() for band in filters.split(256, 1))
+    return max(0.0, float(total - to_float64(filters.square().sum())) / (groups * count * (count - 1)))
 
 
 def _summary(name: str, layer: Layer, size: tuple[int, ...] | None, glance: bool) -> LayerSummary:

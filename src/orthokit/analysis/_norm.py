@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from orthokit._core.errors import InputError
-from orthokit._core.hardware import at_least_float32
+from orthokit._core.hardware import at_least_float32, float64_device
 from orthokit._core.isolation import no_autocast, observable
 from orthokit.analysis._spectrum import singular_values
 from orthokit.operators import Action, Size, check_memory
@@ -18,7 +18,7 @@ _CHECK_EVERY = 8
 
 
 def operator_norm(layer: nn.Module, input_size: Size = (), *, tolerance: float = 1e-3) -> Tensor:
-    """Return the most by which a layer can stretch an input of this spatial size, leaving out its bias.
+    """Return the layer's spectral norm, its largest singular value, at this spatial size and without bias.
 
     Every padding mode is honoured. The value comes from below, to within a relative ``tolerance``, so
     it is an estimate and no certificate.
@@ -31,9 +31,12 @@ def operator_norm(layer: nn.Module, input_size: Size = (), *, tolerance: float =
         raise InputError(f"tolerance must be from 1e-12 to below 1, not {tolerance}.")
     action = Action(layer, input_size)
     action.size = _large_enough(action, tolerance)
-    counts, weight = (math.prod(action.input_shape), action.output_count()), action.weight
-    if math.prod(counts) <= _DENSE_ENTRIES or not weight.any():
-        return singular_values(layer, action.size, exact=True)[0] if weight.any() else weight.sum().float()
+    counts, device = (math.prod(action.input_shape), action.output_count()), action.weight.device
+    weight = action.weight.to(float64_device(device))
+    if not weight.any():
+        return action.weight.sum().float()
+    if math.prod(counts) <= _DENSE_ENTRIES:
+        return singular_values(layer, action.size, exact=True)[0]
     # A GPU may round a float32 convolution to ten bits.
     dtype = torch.float32 if weight.is_cpu and tolerance >= 1e-5 else torch.float64
     check_memory(6 * max(counts) * dtype.itemsize, "Finding this layer's norm")
@@ -50,7 +53,7 @@ def operator_norm(layer: nn.Module, input_size: Size = (), *, tolerance: float =
             return torch.autograd.grad(image, probe, action(vector), retain_graph=True)[0]
 
         top = _largest_eigenvalue(gram, start, tolerance)
-    return (scale * math.sqrt(top)).to(at_least_float32(weight.dtype))
+    return (scale * math.sqrt(top)).to(at_least_float32(weight.dtype)).to(device)
 
 
 def _large_enough(action: Action, tolerance: float) -> tuple[int, ...]:

@@ -9,6 +9,7 @@ from torch.nn.functional import normalize
 from torch.overrides import TorchFunctionMode
 
 from orthokit._core.isolation import device_of, observing, run_until
+from orthokit.operators import check_weights
 
 _RECTIFIERS = {"relu", "relu6", "leaky_relu", "hardtanh", "gelu", "silu", "mish", "elu", "hardswish"}
 
@@ -27,6 +28,7 @@ def channel_correlations(
     >>> channel_correlations(layer, layer, torch.ones(1, 2, 5))[0].round().tolist()
     [1.0, 1.0, -1.0]
     """
+    check_weights(model)
     with observing(model), torch.enable_grad():
         inputs = inputs.to(device_of(model)).clone().requires_grad_()
         with _Guided():

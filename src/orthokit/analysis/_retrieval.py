@@ -15,7 +15,7 @@ class Retrieval:
     """Two views of whether classes lie together."""
 
     top: dict[int, float]
-    """For each k, the share of samples with one of their class among their k nearest others."""
+    """For each k, recall@k: the fraction of samples with one of their class among their k nearest others."""
     nmi: float
     """The normalised mutual information between the classes and as many k-means clusters."""
 
@@ -36,6 +36,8 @@ def retrieval(features: Tensor, labels: Tensor, ks: Sequence[int] = (1, 5), *, s
         raise InputError(
             "Retrieval needs a label for each sample, a class with two samples, and k of 1 or more."
         )
+    if not features.isfinite().all():
+        raise InputError("The features hold NaN or infinity. Check the model's weights and inputs.")
     units, hits = normalize(features.flatten(1).float()), []
     size = max(1, 2**24 // len(units))
     for start in range(0, len(units), size):

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from orthokit._core.errors import InputError
+from orthokit._core.hardware import to_float64
 
 
 @dataclass(frozen=True)
@@ -16,7 +17,7 @@ class Separation:
     centroid_distance: float
     """The sum over pairs of classes, as in the Sup-Walsh paper. It doubles when the features double."""
     between_share: float
-    """The share of the variance that lies between classes, from 0 to 1. Scale and shift do not change it."""
+    """The fraction of the variance that lies between classes, from 0 to 1. It ignores scale and shift."""
     centroid_cosine: float
     """The mean absolute cosine between centroids: 0 when all are at right angles."""
 
@@ -29,10 +30,13 @@ def class_separation(features: Tensor, labels: Tensor) -> Separation:
     >>> found.centroid_distance, round(found.between_share, 6), found.centroid_cosine
     (5.0, 1.0, 0.0)
     """
+    features = to_float64(features)
     _, index, counts = labels.to(features.device).unique(return_inverse=True, return_counts=True)
     if len(counts) < 2 or labels.shape != features.shape[:1]:
         raise InputError("Class separation needs one label for each sample, and at least two classes.")
-    features = features.reshape(len(features), -1).double()
+    features = features.reshape(len(features), -1)
+    if not features.isfinite().all():
+        raise InputError("The features hold NaN or infinity. Check the model's weights and inputs.")
     centroids = features.new_zeros(len(counts), features.shape[1]).index_add_(0, index, features)
     centroids /= counts[:, None]
     between = counts.double() @ (centroids - features.mean(0)).square().sum(1) / len(features)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from orthokit._core.hardware import at_least_float32
+from orthokit._core.isolation import global_state_lock
 from orthokit.operators import Action, Size, check_memory, dft_rows, distinct_frequencies, to_taps
 
 Array = NDArray[Any]
@@ -131,6 +132,7 @@ def _side_by_side(work: Callable[[Tensor], Array], bands: tuple[Tensor, ...]) ->
     if len(bands) == 1:
         return [work(bands[0])]
     with (
+        global_state_lock(),
         _thread_pools().limit(limits=1, user_api="blas"),
         ThreadPoolExecutor(torch.get_num_threads()) as pool,
     ):

@@ -7,13 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from orthokit._core.batches import batches_of, class_indices
 from orthokit._core.errors import InputError
-from orthokit._core.isolation import device_of, hooked, observing
+from orthokit._core.isolation import hooked, observing
 from orthokit.analysis._separation import Separation, class_separation
 from orthokit.heads import CodeHead, find_classifiers, scores_of
-from orthokit.operators import CONVOLUTIONS
-
-_BATCH_ENTRIES = 2**20
+from orthokit.operators import check_weights, pool_features
 
 
 @dataclass(frozen=True)
@@ -52,17 +51,18 @@ def survey(model: nn.Module, data: tuple[Tensor, Tensor] | Iterable[Any], *, kee
     >>> survey(model, (torch.eye(2).repeat(2, 1), torch.tensor([0, 1, 1, 1]))).suspects(1).tolist()
     [2]
     """
+    check_weights(model)
     columns: list[tuple[Tensor, ...]] = []
     held: list[tuple[Tensor, ...]] = []
-    random, seen, sums = torch.Generator().manual_seed(0), 0, None
+    generator, seen, sums = torch.Generator().manual_seed(0), 0, None
     for latents, scores, labels, codes in _read(model, data):
         if not 0 <= labels.min() <= labels.max() < scores.shape[1]:
             raise InputError(
                 f"The model has {scores.shape[1]} classes, but the data has label {labels.max()}."
             )
-        chances = scores.softmax(1)
-        own = chances.gather(1, labels[:, None])[:, 0]
-        margins = own - chances.scatter(1, labels[:, None], 0).amax(1)
+        probabilities = scores.softmax(1)
+        own = probabilities.gather(1, labels[:, None])[:, 0]
+        margins = own - probabilities.scatter(1, labels[:, None], 0).amax(1)
         if codes is None:
             misfit = nn.functional.cross_entropy(scores, labels, reduction="none")
         else:
@@ -70,7 +70,7 @@ def survey(model: nn.Module, data: tuple[Tensor, Tensor] | Iterable[Any], *, kee
         columns.append((labels, scores.argmax(1), margins, misfit))
         sums = latents.new_zeros(scores.shape[1], latents.shape[1]).double() if sums is None else sums
         sums.index_add_(0, labels, latents.double())
-        held.append((torch.rand(len(labels), generator=random), seen + torch.arange(len(labels)), latents))
+        held.append((torch.rand(len(labels), generator=generator), seen + torch.arange(len(labels)), latents))
         seen += len(labels)
         if sum(len(keys) for keys, _, _ in held) > 2 * keep:
             held = [_lowest_keys(held, keep)]
@@ -82,39 +82,23 @@ def survey(model: nn.Module, data: tuple[Tensor, Tensor] | Iterable[Any], *, kee
     return Survey(labels, predicted, margins, misfit, rows, latents, means.float(), codes)
 
 
-def batches_of(
-    data: tuple[Tensor, Tensor] | Iterable[Any], model: nn.Module
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """Yield a pair or a loader as batches, with the inputs on the model's device."""
-    if isinstance(data, tuple | list) and len(data) == 2 and hasattr(data[0], "shape"):
-        inputs, targets = map(torch.as_tensor, data)
-        if len(inputs) != len(targets):
-            raise InputError(f"There are {len(inputs)} inputs and {len(targets)} labels. Give one for each.")
-        size = max(2, _BATCH_ENTRIES // max(1, inputs[:1].numel()))
-        data = zip(inputs.split(size), targets.split(size), strict=True)
-    for inputs, targets, *_ in data:
-        if len(inputs):
-            yield inputs.to(device_of(model)), torch.as_tensor(targets).cpu()
-
-
 def _read(model: nn.Module, data: Any) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor | None]]:
     """Yield each batch's latents, scores, labels and the codes. Several heads' latents stand side by side."""
     found: dict[Any, Tensor] = {}
 
-    def note(head: nn.Module, arguments: tuple[Tensor, ...], _: Tensor) -> None:
-        features = arguments[0].movedim(1, -1) if isinstance(head, CONVOLUTIONS) else arguments[0]
-        features = head.latent(features) if isinstance(head, CodeHead) else features
-        found[head] = features.reshape(len(features), -1, features.shape[-1]).mean(1).float().cpu()
+    def record(head: nn.Module, arguments: tuple[Tensor, ...], _: Tensor) -> None:
+        features = head.latent(arguments[0]) if isinstance(head, CodeHead) else arguments[0]
+        found[head] = pool_features(head, features, len(inputs)).float().cpu()
 
     heads = None
     for inputs, labels in batches_of(data, model):
         with observing(model):
             heads = heads or [classifier.module for classifier in find_classifiers(model, inputs[:2].clone())]
-            with hooked(heads, note):
+            with hooked(heads, record):
                 scores = scores_of(model(inputs))[0].float().cpu()
         coded = all(isinstance(head, CodeHead) for head in found)
         codes = torch.cat([head.codes for head in found], 1).float().cpu() if coded else None
-        yield torch.cat(list(found.values()), 1), scores, labels.long(), codes
+        yield torch.cat(list(found.values()), 1), scores, class_indices(labels, len(inputs)), codes
 
 
 def _lowest_keys(held: list[tuple[Tensor, ...]], count: int) -> tuple[Tensor, ...]:

@@ -41,7 +41,7 @@ def tsne(distances: Tensor, perplexity: float) -> Tensor:
     joint = affinities(distances, perplexity).permute(1, 2, 0).contiguous()
     points = principal_components(distances)[..., :2].permute(2, 1, 0).contiguous()
     points *= 1e-4 / points[0].std(0, correction=0).clamp_min(1e-30)
-    rate = max(count / _EXAGGERATION / 4, 50)
+    lr = max(count / _EXAGGERATION / 4, 50)
     for target, momentum, steps in (
         (joint * _EXAGGERATION, 0.5, _EXAGGERATED_STEPS),
         (joint, 0.8, _STEPS - _EXAGGERATED_STEPS),
@@ -50,7 +50,7 @@ def tsne(distances: Tensor, perplexity: float) -> Tensor:
         for _ in range(steps):
             gradient = divergence_gradient(points, target)
             gains = torch.where(update * gradient < 0, gains + 0.2, gains * 0.8).clamp_min_(0.01)
-            points += update.mul_(momentum).addcmul_(gains, gradient, value=-rate)
+            points += update.mul_(momentum).addcmul_(gains, gradient, value=-lr)
     return points.permute(2, 1, 0)
 
 

@@ -10,7 +10,7 @@ from orthokit.codes._families import FAMILIES
 from orthokit.codes._limits import check_size
 
 _SHORTEST_DEFAULT, _LONGEST_DEFAULT = 16, 512
-# ±1 codes are chosen when their smallest distance is at least this share of the best family's.
+# ±1 codes are chosen when their smallest distance is at least this fraction of the best family's.
 _NEARLY = 0.9
 
 

@@ -24,10 +24,9 @@ def simplex(count: int) -> Tensor:
     if count < 2:
         raise InputError(f"A simplex has at least 2 codes, not {count}.")
     check_size(count, count - 1)
-    # Helmert's contrasts: an orthonormal basis of the vectors that sum to zero.
-    row, column = torch.arange(count)[:, None], torch.arange(1, count)
-    contrasts = (row < column).float() - (row == column) * column
-    return contrasts * (count / (column * (column + 1))).sqrt()
+    from scipy.linalg import helmert  # Slow to import, and few heads need it.
+
+    return torch.as_tensor(helmert(count), dtype=torch.float32).T.contiguous() * math.sqrt(count)
 
 
 def orthonormal_rows(count: int, length: int, generator: torch.Generator) -> Tensor:
@@ -53,7 +52,7 @@ def frame(count: int, length: int) -> Tensor:
         done = step / steps
         cosines = (codes @ codes.T).fill_diagonal_(-1)
         nearest = cosines.amax(1, keepdim=True)
-        # Attend to ever fewer neighbours, and move by a shrinking share of the gap to the nearest.
+        # Attend to ever fewer neighbours, and move by a shrinking fraction of the gap to the nearest.
         gap = (1 - nearest).clamp_min(1e-6)
         scores = cosines.sub_(nearest).mul_((10 + 90 * done) / gap).clamp_min_(-30)
         push = scores.softmax(1) @ codes

@@ -7,20 +7,3 @@ from orthokit.heads._kinds import head_kind
 from orthokit.heads._loss import DEFAULT_BETA, CodeLoss
 from orthokit.heads._osl import OSLHead
 from orthokit.operators import find_classifiers, scores_of
-
-__all__ = [
-    "DEFAULT_BETA",
-    "CodeEnsemble",
-    "CodeHead",
-    "CodeLoss",
-    "OSLHead",
-    "attach_code_head",
-    "attach_linear_head",
-    "attach_osl_head",
-    "default_sharpness",
-    "find_classifiers",
-    "head_kind",
-    "joint_length",
-    "scores_of",
-    "to_linear",
-]

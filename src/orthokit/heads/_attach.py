@@ -99,5 +99,5 @@ def _refuse_labels(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         raise InputError(
             "With labels=, this model would compute plain cross-entropy and drop the code loss. Call it "
             "without labels and give its output to CodeLoss; for a Trainer, set "
-            "compute_loss_func=lambda output, labels, **_: criterion(output, labels)."
+            "compute_loss_func=CodeLoss(model)."
         )

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from orthokit._core.errors import InputError
-from orthokit._core.hardware import at_least_float32
+from orthokit._core.hardware import at_least_float32, to_float64
 from orthokit._core.isolation import no_autocast
 from orthokit.codes import codebook
 from orthokit.operators import HeadModule
@@ -51,9 +51,11 @@ class CodeHead(HeadModule):
         codes: Tensor | None = None,
     ) -> None:
         super().__init__()
+        if in_features < 1:
+            raise InputError(f"A code head needs at least one input feature, not {in_features}.")
         if codes is None:
             codes = codebook(num_classes, length if project or length else in_features, family, seed)
-        if codes.ndim != 2 or len(codes) != num_classes:
+        if codes.ndim != 2 or len(codes) != num_classes or not codes.numel():
             raise InputError(f"Expected one code for each of {num_classes} classes, not {list(codes.shape)}.")
         self.in_features, self.out_features, self.length = in_features, num_classes, codes.shape[1]
         if not project and self.length != in_features:
@@ -100,15 +102,17 @@ class CodeHead(HeadModule):
     @torch.no_grad()
     def to_linear(self) -> nn.Linear:
         """Return a plain layer with the same softmax."""
-        codes, scale = self.codes.double(), self.sharpness / self.length
+        codes, scale = to_float64(self.codes), self.sharpness / self.length
         norms = codes.square().sum(1)
         weight, bias = 2 * scale * codes, scale * (norms.mean() - norms)
         if self.projection is not None:
-            bias = bias + weight @ self.projection.bias.double()
-            weight = weight @ self.projection.weight.double()
+            bias = bias + weight @ to_float64(self.projection.bias)
+            weight = weight @ to_float64(self.projection.weight)
         dtype = self._dtype if self.projection is None else self.projection.weight.dtype
         layer = nn.Linear(self.in_features, self.out_features, device="meta")
-        layer.weight, layer.bias = nn.Parameter(weight.to(dtype)), nn.Parameter(bias.to(dtype))
+        layer.weight, layer.bias = (
+            nn.Parameter(part.to(dtype).to(self.codes.device)) for part in (weight, bias)
+        )
         return layer.train(self.training)
 
     def extra_repr(self) -> str:

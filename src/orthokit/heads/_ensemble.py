@@ -45,7 +45,7 @@ class CodeEnsemble(nn.Module):
         slices = torch.randperm(length, generator=torch.Generator().manual_seed(seed)).tensor_split(
             len(models)
         )
-        self.shares = [len(chips) / length for chips in slices]
+        self.member_weights = [len(chips) / length for chips in slices]
         self.members = nn.ModuleList(
             attach_code_head(model, num_classes, example, codes=codes[:, chips], **settings)
             for model, chips in zip(models, slices, strict=True)
@@ -53,8 +53,10 @@ class CodeEnsemble(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         # A mean squared distance over the whole code is the weighted mean of those over its slices.
-        parts = zip(self.shares, self.members, strict=True)
-        return torch.stack([share * scores_of(member(*args, **kwargs))[0] for share, member in parts]).sum(0)
+        parts = zip(self.member_weights, self.members, strict=True)
+        return torch.stack([weight * scores_of(member(*args, **kwargs))[0] for weight, member in parts]).sum(
+            0
+        )
 
 
 def joint_length(num_classes: int, family: str, members: int) -> int:

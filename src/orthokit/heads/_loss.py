@@ -28,7 +28,7 @@ class CodeLoss(nn.Module):
 
     Args:
         model: A :class:`CodeHead`, or a model that holds some. It is not kept.
-        beta: The share of the distance term, from 0 to 1.
+        beta: The weight of the distance term, from 0 to 1.
         root: Whether the root is taken for each ``sample`` or once for the ``batch``.
         class_counts: How many training samples each class has. The distance term then weighs rare
             classes up, so that it does not starve them.
@@ -91,44 +91,52 @@ class CodeLoss(nn.Module):
         self.register_buffer("offsets", offsets)
         self.register_buffer("rarity", rarity)
 
-    def forward(self, output: Any, target: Tensor) -> Tensor:
-        main, *auxiliary = (self._loss(scores, target) for scores in scores_of(output))
+    def forward(self, output: Any, target: Tensor, num_items_in_batch: Tensor | int | None = None) -> Tensor:
+        """Return the loss. A mean divides by ``num_items_in_batch`` if it is given.
+
+        That is the number of entries of the targets, other than ignored ones, in all the batches whose
+        gradients are accumulated. A Hugging Face ``Trainer`` passes it to its ``compute_loss_func``.
+        """
+        main, *auxiliary = (self._loss(scores, target, num_items_in_batch) for scores in scores_of(output))
         return main + self.auxiliary_weight * sum(auxiliary) if auxiliary else main
 
-    def _loss(self, scores: Tensor, target: Tensor) -> Tensor:
+    def _loss(self, scores: Tensor, target: Tensor, items: Tensor | int | None) -> Tensor:
         soft = target.is_floating_point()
         if scores.ndim > 2:
             scores, target = scores.movedim(1, -1), target.movedim(1, -1) if soft else target
         self._check(scores, target, soft)
         scores = scores.to(at_least_float32(scores.dtype))
-        shares, count = self._shares(scores, target, soft)
+        weights, count = self._target_weights(scores, target, soft)
+        divisor = count
+        if items is not None:
+            divisor = torch.as_tensor(items).to(scores).clamp_min(1) / (self.num_classes if soft else 1)
         adjusted = scores if self.offsets is None else scores + self.offsets.to(scores)
-        entropy = -(shares * adjusted.log_softmax(-1)).sum(-1)
+        cross_entropy = -(weights * adjusted.log_softmax(-1)).sum(-1)
         if self.rarity is not None:
-            shares = shares * self.rarity.to(scores)
+            weights = weights * self.rarity.to(scores)
         distances = scores / -self.sharpness
         if self.root == "batch":
-            loss = (1 - self.beta) * entropy.sum() / count
-            loss = loss + self.beta * _root((shares * distances).sum() / count) * shares.any()
-            return loss * count if self.reduction == "sum" else loss
-        losses = (1 - self.beta) * entropy + self.beta * (shares * _root(distances)).sum(-1)
+            loss = (1 - self.beta) * cross_entropy.sum() / count
+            loss = loss + self.beta * _root((weights * distances).sum() / count) * weights.any()
+            return loss * count if self.reduction == "sum" else loss * (count / divisor)
+        losses = (1 - self.beta) * cross_entropy + self.beta * (weights * _root(distances)).sum(-1)
         if self.reduction == "none":
             return losses
-        return losses.sum() / count if self.reduction == "mean" else losses.sum()
+        return losses.sum() / divisor if self.reduction == "mean" else losses.sum()
 
-    def _shares(self, scores: Tensor, target: Tensor, soft: bool) -> tuple[Tensor, Tensor | int]:
+    def _target_weights(self, scores: Tensor, target: Tensor, soft: bool) -> tuple[Tensor, Tensor | int]:
         """Return the weight of each class in each sample's loss, and what a mean divides by."""
         weight = scores.new_ones(self.num_classes) if self.weight is None else self.weight.to(scores)
         spread = self.label_smoothing / self.num_classes
         if soft:
-            shares = target.to(scores.dtype) * (1 - self.label_smoothing) + spread
-            return shares * weight, max(1, scores.numel() // self.num_classes)
+            weights = target.to(scores.dtype) * (1 - self.label_smoothing) + spread
+            return weights * weight, max(1, scores.numel() // self.num_classes)
         target = target.long()[..., None]
         kept = target != self.ignore_index
         target = target * kept
-        shares = torch.full_like(scores, spread).scatter(-1, target, 1 - self.label_smoothing + spread)
+        weights = torch.full_like(scores, spread).scatter(-1, target, 1 - self.label_smoothing + spread)
         count = (weight[target] * kept).sum()
-        return shares * kept * weight, torch.where(count > 0, count, 1)
+        return weights * kept * weight, torch.where(count > 0, count, 1)
 
     def _check(self, scores: Tensor, target: Tensor, soft: bool) -> None:
         if scores.shape[-1] != self.num_classes or target.shape != (
@@ -155,5 +163,5 @@ class CodeLoss(nn.Module):
 
 
 def _root(squares: Tensor) -> Tensor:
-    # Below the scores' own rounding, the root's slope would be unbounded noise.
+    # Below the scores' own rounding, the root's derivative would be unbounded noise.
     return squares.clamp_min(torch.finfo(squares.dtype).eps).sqrt()

@@ -18,6 +18,8 @@ class OSLHead(HeadModule):
 
     def __init__(self, in_features: int, num_classes: int) -> None:
         super().__init__()
+        if num_classes < 1:
+            raise InputError(f"An OSL head needs at least one class, not {num_classes}.")
         if in_features < num_classes:
             raise InputError(
                 f"An OSL head needs a feature for each of {num_classes} classes, and has {in_features}. "

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from orthokit._core.errors import InputError
-from orthokit._core.isolation import device_of, hooked, observable, probing
+from orthokit._core.hardware import is_out_of_memory
+from orthokit._core.isolation import hooked, observable, probing
 from orthokit.operators import (
     CONVOLUTIONS,
     Classifier,
-    check_materialised,
+    check_weights,
     find_classifiers,
     run,
     scores_of,
@@ -40,9 +41,7 @@ def swap_classifiers(
     model: nn.Module, make_head: Callable[[int], nn.Module], example: Any, layer: str | Sequence[str] | None
 ) -> None:
     """Put ``make_head(in_features)`` in the place of each classifier. On failure the model is as it was."""
-    check_materialised(model)
-    if device_of(model).type == "meta":
-        raise InputError("A model on the meta device cannot be run. Build a CodeHead into it yourself.")
+    check_weights(model)
     example = _working_example(model) if example is None else example
     layer = layer or _missing_timm_classifier(model)
     classifiers = _named(model, example, layer) if layer else find_classifiers(model, example)
@@ -146,6 +145,8 @@ def _watch(
         try:
             scores = scores_of(run(model, example))
         except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise
             raise InputError(
                 f"The model does not run with its new head ({error}). Name the classifier with layer=..."
             ) from error

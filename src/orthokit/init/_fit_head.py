@@ -1,27 +1,34 @@
 """A classifier fitted to the features that a model already makes."""
 
+import torch
 from torch import Tensor, nn
 
+from orthokit._core.batches import Data
 from orthokit._core.errors import InputError
 from orthokit._core.isolation import hooked
 from orthokit.heads import CodeHead, default_sharpness, find_classifiers
 from orthokit.init._ridge import Ridge
-from orthokit.init._sample import Data, Sample, draw
+from orthokit.init._sample import Sample, draw
 from orthokit.init._transaction import Model, transaction
-from orthokit.operators import CONVOLUTIONS, Layer, stored_weight
+from orthokit.operators import CONVOLUTIONS, Layer, pool_features, stored_weight
 
 # Input entries in a batch. More would only add to the memory that activations take.
 _BATCH_ENTRIES = 2**21
 
 
-def fit_head_(model: Model, data: Data, *, samples: int = 5000, seed: int = 0) -> Model:
+def fit_head_(
+    model: Model, data: Data, *, samples: int = 5000, balance: bool = False, seed: int = 0
+) -> Model:
     """Fit the model's classifier by ridge regression, and change nothing else.
 
     This is the start for a pretrained body. A linear head is fitted to the classes, and a code head's
-    projection to their codes. The regulariser is chosen by generalised cross-validation.
-    ``data`` is a loader or an ``(inputs, labels)`` pair, of which a balanced ``samples`` are used.
+    projection to their codes. The regulariser minimises the exact leave-one-out error, in float64.
 
-    >>> import torch
+    Args:
+        data: A loader or an ``(inputs, labels)`` pair.
+        samples: How many are used, drawn as evenly from the classes as their sizes allow.
+        balance: Weigh samples so that every class counts alike, however few it has.
+
     >>> inputs, labels = torch.eye(3).repeat(4, 1), torch.arange(3).repeat(4)
     >>> fit_head_(nn.Linear(3, 3), (inputs, labels))(inputs[:3]).argmax(1).tolist()
     [0, 1, 2]
@@ -34,7 +41,7 @@ def fit_head_(model: Model, data: Data, *, samples: int = 5000, seed: int = 0) -
                 "Only a trainable Linear, 1×1 convolution or CodeHead with a projection can be fitted, "
                 f"and this model's classifier is {classifiers[0]}."
             )
-        fit_classifiers(model, classifiers, sample)
+        fit_classifiers(model, classifiers, sample, balance=balance)
     return model
 
 
@@ -43,16 +50,17 @@ def fit_classifiers(
     classifiers: list[nn.Module],
     sample: Sample,
     *,
-    least: float = 0.0,
+    balance: bool = False,
+    min_alpha: float = 0.0,
     confidence: float = 1.0,
 ) -> None:
     """Fit each of the classifiers that runs in evaluation mode. ``confidence`` scales its scores."""
-    classes = int(sample.labels.max()) + 1
-    fits = {classifier: Ridge(classes) for classifier in classifiers}
+    counts = sample.labels.bincount().double()
+    classes, class_weights = len(counts), counts.mean() / counts if balance else torch.ones_like(counts)
+    fits = {classifier: Ridge(class_weights, min_alpha) for classifier in classifiers}
 
     def collect(classifier: nn.Module, inputs: tuple[Tensor, ...], _: Tensor) -> None:
-        features = inputs[0].movedim(1, -1) if isinstance(classifier, CONVOLUTIONS) else inputs[0]
-        fits[classifier].add(features.reshape(len(labels), -1, features.shape[-1]).mean(1), labels)
+        fits[classifier].add(pool_features(classifier, inputs[0], len(labels)), labels)
 
     size = min(256, max(2, _BATCH_ENTRIES // sample.source[0].numel()))
     with hooked(classifiers, collect):
@@ -60,10 +68,10 @@ def fit_classifiers(
             model(inputs)
     for classifier, fit in fits.items():
         if fit.count and (layer := fitted_layer(classifier)):
-            weight, bias = fit.solve(least)
+            weight, bias = fit.solve()
             bias = bias - 1 / classes
             if isinstance(classifier, CodeHead):
-                codes = classifier.codes.double()
+                codes = classifier.codes.to(weight.device).to(weight.dtype)
                 weight, bias = codes.T @ weight, codes.T @ bias + codes.mean(0) / confidence
             else:  # As confident as a code head would be.
                 weight, bias = (2 * default_sharpness(classes) * part for part in (weight, bias))

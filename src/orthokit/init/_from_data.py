@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from orthokit._core.batches import Data
 from orthokit._core.errors import InputError
 from orthokit._core.isolation import hooked, run_until
 from orthokit.heads import CodeHead, find_classifiers
 from orthokit.init._fit_head import fit_classifiers, fitted_layer
 from orthokit.init._orthogonal import make_orthogonal
-from orthokit.init._sample import Data, Sample, draw
+from orthokit.init._sample import Sample, draw
 from orthokit.init._scaling import standardise
 from orthokit.init._transaction import Model, settable_layers, transaction
 from orthokit.init._whitening import whiten
@@ -20,7 +21,7 @@ from orthokit.operators import CONVOLUTIONS, Layer
 # Input entries in the one batch that sets the body: 256 CIFAR images, or 16 large photos.
 _BATCH_ENTRIES = 256 * 3 * 32 * 32
 # An exact fit leans on faint features with large weights, which the first training steps then wreck.
-_LEAST_REGULARISER, _CONFIDENCE = 0.01, 0.5
+_MIN_ALPHA, _CONFIDENCE = 0.01, 0.5
 
 
 def from_data_(model: Model, data: Data, *, head: bool = True, samples: int = 2000, seed: int = 0) -> Model:
@@ -29,8 +30,8 @@ def from_data_(model: Model, data: Data, *, head: bool = True, samples: int = 20
     1. The first layer whitens its input patches.
     2. Later spatial convolutions pass their input on, in as many channels as fit.
     3. The first layer, and each that no normalisation follows, gets zero mean and unit variance.
-    4. With ``head``, the classifier is fitted to ``samples`` samples, gently enough for training at a
-       high rate to follow. For the best accuracy with no training, call :func:`fit_head_` afterwards.
+    4. With ``head``, the classifier is fitted to ``samples`` samples, gently enough for a high learning
+       rate to follow. For the best accuracy with no training, call :func:`fit_head_` afterwards.
 
     ``data`` is a loader or an ``(inputs, labels)`` pair. Frozen layers stay as they are.
     With ``head=False`` the labels are not needed, and the model need not be a classifier.
@@ -56,7 +57,7 @@ def from_data_(model: Model, data: Data, *, head: bool = True, samples: int = 20
         normalised = {layer for layer, after in itertools.pairwise(calls[1:]) if _is_normalisation(after)}
         standardise(model, inputs, [layer for layer in body if layer not in normalised], centre=True)
         if head and (fittable := list(filter(fitted_layer, classifiers))):
-            fit_classifiers(model, fittable, sample, least=_LEAST_REGULARISER, confidence=_CONFIDENCE)
+            fit_classifiers(model, fittable, sample, min_alpha=_MIN_ALPHA, confidence=_CONFIDENCE)
     return model
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from orthokit._core.errors import InputError
-from orthokit._core.hardware import at_least_float32
+from orthokit._core.hardware import at_least_float32, is_out_of_memory
 from orthokit.init._transaction import Model, settable_layers, transaction
 from orthokit.operators import Geometry, Layer, stored_weight
 
@@ -14,15 +14,16 @@ from orthokit.operators import Geometry, Layer, stored_weight
 def orthogonal_(module: Model, *, gain: float = 1.0, spread: bool = True, seed: int = 0) -> Model:
     """Make a layer, or every trainable layer of a model, orthogonal: ``orthogonality_error`` becomes 0.
 
-    All singular values of the layer are then ``gain``, which ``nn.init.orthogonal_`` does not achieve
-    for a convolution. With ``spread`` a kernel uses its whole window; without, only its central taps.
-    Biases become zero.
+    On a periodic input, as with circular padding, all the layer's singular values are then ``gain``, which
+    ``nn.init.orthogonal_`` does not achieve for a convolution. Zero padding lowers some at the borders, and
+    reflect or replicate padding may raise some. With ``spread`` a kernel uses its whole window; without,
+    only its central taps. Biases become zero.
 
     >>> from orthokit import orthogonality_error
     >>> orthogonality_error(orthogonal_(nn.Conv2d(16, 32, 3, stride=2))).item() < 1e-9
     True
     """
-    with transaction(module, seed):
+    with transaction(module, seed, reads_weights=False):
         for layer in settable_layers(module, parametrised=True):
             make_orthogonal(layer, gain, spread)
     return module
@@ -65,12 +66,14 @@ def make_orthogonal(layer: Layer, gain: float = 1.0, spread: bool = True, *, fla
 
 
 def _can_represent(layer: Layer, weight: Tensor) -> bool:
-    twin = copy.deepcopy(layer)
+    trial = copy.deepcopy(layer)
     try:
-        twin.weight = weight.clone()
-    except (RuntimeError, NotImplementedError):  # It has no inverse.
-        return False
-    return torch.allclose(twin.weight, weight, rtol=1e-2, atol=1e-4)
+        trial.weight = weight.clone()
+    except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise
+        return False  # It has no inverse.
+    return torch.allclose(trial.weight, weight, rtol=1e-2, atol=1e-4)
 
 
 def _orthonormal(count: int, rows: int, columns: int, dtype: torch.dtype) -> Tensor:

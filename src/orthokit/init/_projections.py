@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from orthokit._core.errors import InputError
+from orthokit._core.hardware import float64_device
 from orthokit.analysis import principal_components, tsne
 from orthokit.init._sample import Sample
 
@@ -43,7 +44,8 @@ def _squared_distances(inputs: Tensor) -> Tensor:
     flat = inputs.flatten(1).float()
     flat = flat - flat.mean(0)
     gram = flat @ flat.T
-    return (gram.diagonal() + gram.diagonal()[:, None] - 2 * gram).clamp_min_(0)
+    distances = (gram.diagonal() + gram.diagonal()[:, None] - 2 * gram).clamp_min_(0)
+    return distances.to(float64_device(distances.device))  # MPS also lacks an eigensolver.
 
 
 def _umap(points: Tensor) -> Tensor:

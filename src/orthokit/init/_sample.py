@@ -1,39 +1,20 @@
 """A sample of the data in which every class is equally common, however the data is ordered."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, RandomSampler, SequentialSampler
 
+from orthokit._core.batches import Data, OnDemand, class_indices, is_pair, read_batches
 from orthokit._core.errors import InputError
 from orthokit.heads import scores_of
 
-Data = tuple[Any, Any] | Iterable[Any]
-"""An ``(inputs, labels)`` pair, a dataset of such samples, or a loader of such batches."""
-
 # An endless loader is read this far.
 _LONGEST_READ = 2_000_000
-
-
-@dataclass(frozen=True)
-class OnDemand:
-    """Inputs too many to hold, for the first place of a pair. ``read(rows)`` makes those asked for."""
-
-    read: Callable[[Tensor], Tensor]
-    count: int
-
-    def __len__(self) -> int:
-        return self.count
-
-    def __getitem__(self, key: int | slice | Tensor) -> Tensor:
-        rows = key if isinstance(key, Tensor) else torch.tensor(range(self.count)[key])
-        inputs = self.read(rows.flatten())
-        return inputs.unflatten(0, rows.shape) if rows.ndim else inputs[0]
 
 
 @dataclass(frozen=True)
@@ -68,13 +49,11 @@ def draw(data: Data, size: int, model: nn.Module, *, every_class: bool = False) 
     like = next(model.parameters())
     if isinstance(data, Dataset):
         data = DataLoader(data, 64)
-    pair = isinstance(data, Tensor) or (
-        isinstance(data, tuple | list)
-        and len(data) == 2
-        and isinstance(data[0], Tensor | np.ndarray | OnDemand)
+    pair = is_pair(data)
+    loader, shuffled = _shuffled(data)
+    batches = (
+        (inputs, _labels(targets, len(inputs), every_class)) for inputs, targets in read_batches(loader)
     )
-    loader, shuffled = ([data], True) if pair else _shuffled(data)
-    batches = filter(lambda batch: len(batch[1]), (_as_tensors(batch, every_class) for batch in loader))
     if (first := next(batches, None)) is None:
         raise InputError("The data is empty. Pass a loader or an (inputs, labels) pair with some samples.")
     classes = scores_of(model(_for_model(first[0][:2], like)))[0].shape[-1] if every_class else 0
@@ -144,7 +123,7 @@ def _read(
 
 
 def _shuffled(loader: Iterable[Any]) -> tuple[Iterable[Any], bool]:
-    """Return a shuffled twin of a plain ``DataLoader``, which leaves the loader's own generator alone."""
+    """Return a shuffled copy of a plain ``DataLoader``, which leaves the loader's own generator alone."""
     if (
         type(loader) is DataLoader
         and loader.batch_size
@@ -157,20 +136,11 @@ def _shuffled(loader: Iterable[Any]) -> tuple[Iterable[Any], bool]:
     return loader, False
 
 
-def _as_tensors(batch: Any, need_classes: bool) -> tuple[Any, Tensor]:
-    """Return a batch's inputs and labels. Unless classes are needed, other targets count as one class."""
-    if isinstance(batch, Mapping):
-        raise InputError("Expected batches of (inputs, labels), not dictionaries. Pass a generator of pairs.")
-    inputs, *rest = [batch] if isinstance(batch, Tensor) else batch
-    inputs = inputs if isinstance(inputs, OnDemand) else torch.as_tensor(inputs).detach()
-    labels = torch.as_tensor(rest[0]).cpu() if rest else torch.empty(0)
-    if labels.ndim == 2:  # A column of labels, or one probability for each class.
-        labels = labels[:, 0] if labels.shape[1] == 1 else labels.argmax(1)
-    if labels.shape == (len(inputs),) and (labels == labels.long()).all():
-        return inputs, labels.long()
-    if need_classes:
-        raise InputError(
-            f"Expected one whole-number label for each of {len(inputs)} inputs, not {labels.dtype} labels of "
-            f"shape {list(labels.shape)}. from_data_(..., head=False) and lsuv_ need no labels."
-        )
-    return inputs, torch.zeros(len(inputs), dtype=torch.long)
+def _labels(targets: Tensor, count: int, need_classes: bool) -> Tensor:
+    """Return a batch's classes. Unless they are needed, other targets count as one class."""
+    try:
+        return class_indices(targets, count)
+    except InputError as error:
+        if need_classes:
+            raise InputError(f"{error} from_data_(..., head=False) and lsuv_ need no labels.") from None
+        return torch.zeros(count, dtype=torch.long)

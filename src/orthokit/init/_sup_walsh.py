@@ -8,13 +8,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
+from orthokit._core.batches import Data
 from orthokit._core.errors import InputError
 from orthokit._core.isolation import BatchNorm, in_mode
 from orthokit._core.progress import progress_bar
 from orthokit.codes import codebook, walsh
 from orthokit.heads import scores_of
 from orthokit.init._projections import Projection, project
-from orthokit.init._sample import Data, draw
+from orthokit.init._sample import draw
 from orthokit.init._transaction import Model, is_trainable, transaction
 
 
@@ -39,13 +40,14 @@ def sup_walsh_(
     data: Data,
     *,
     steps: int = 600,
-    rate: float = 3e-5,
+    lr: float = 3e-5,
     projection: Projection = "tsne",
     perplexity: float = 5.0,
     rows: Literal["random", "fixed"] = "random",
     samples: int = 5000,
     seed: int = 0,
     progress: bool = True,
+    rate: float | None = None,
 ) -> Model:
     """Train the model behind a support network, keep it at its lowest loss, and drop that network.
 
@@ -56,6 +58,7 @@ def sup_walsh_(
         data: A loader or an ``(inputs, labels)`` pair that holds every class.
         rows: Whether classes get Walsh rows at random, or rows 1, 2, 3, ... in order.
         samples: The size of the balanced pool from which each step draws.
+        rate: Another name for ``lr``, Adam's learning rate. If given, it is the one used.
 
     Kilic and others, "Enhancing Deep Neural Network Classification Performance through Novel Weight
     Initialization: t-SNE Supported Walsh Matrix Approach".
@@ -65,8 +68,9 @@ def sup_walsh_(
             f"projection is one of {', '.join(get_args(Projection))} and rows is random or fixed, "
             f"not {projection!r} and {rows!r}."
         )
-    if steps < 1 or rate <= 0 or perplexity < 1:
-        raise InputError("steps and perplexity must be at least 1, and rate must be positive.")
+    lr = lr if rate is None else rate
+    if steps < 1 or lr <= 0 or perplexity < 1:
+        raise InputError("steps and perplexity must be at least 1, and lr must be positive.")
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if not trained:
         raise InputError("This model has no trainable weights to initialise.")
@@ -81,7 +85,7 @@ def sup_walsh_(
         support.to(example.device, example.dtype)
         points = project(sample, steps, projection, perplexity)
         with in_mode(model, training=True), progress_bar("Sup-Walsh", steps, show=progress) as advance:
-            _train(model, trained, support, points, rate, advance)
+            _train(model, trained, support, points, lr, advance)
     return model
 
 
@@ -90,7 +94,7 @@ def _train(
     trained: list[nn.Parameter],
     support: SupportNetwork,
     points: Iterable[Tensor],
-    rate: float,
+    lr: float,
     advance: Callable[[], None],
 ) -> None:
     frozen_norms = [
@@ -99,10 +103,10 @@ def _train(
     for norm in frozen_norms:
         norm.eval()
     parameters = [*trained, *support.parameters()]
-    # Adam steps these twins, which share the weights' memory, so that the caller's .grad is left alone.
-    twins = [parameter.detach() for parameter in parameters]
-    optimizer = torch.optim.Adam(twins, lr=rate, fused=True)
-    state = [*twins[: len(trained)], *model.buffers()]
+    # Adam steps these aliases, which share the weights' memory, so that the caller's .grad is left alone.
+    aliases = [parameter.detach() for parameter in parameters]
+    optimizer = torch.optim.Adam(aliases, lr=lr, fused=True)
+    state = [*aliases[: len(trained)], *model.buffers()]
     best, lowest = [tensor.clone() for tensor in state], math.inf
     labels = torch.arange(len(support.rows), device=support.rows.device)
     for step_points in points:
@@ -111,14 +115,14 @@ def _train(
             loss = cross_entropy(scores, labels)
             gradients = torch.autograd.grad(loss, parameters, allow_unused=True)
         if not math.isfinite(value := loss.item()):
-            raise InputError("Sup-Walsh's loss became infinite or NaN. Use a lower rate.")
+            raise InputError("Sup-Walsh's loss became infinite or NaN. Use a lower lr.")
         if value < lowest:
             lowest = value
             torch._foreach_copy_(best, state)
-        for twin, gradient in zip(twins, gradients, strict=True):
+        for alias, gradient in zip(aliases, gradients, strict=True):
             # Fused Adam reads a gradient as if it were laid out like its weight.
-            same = gradient is None or gradient.stride() == twin.stride()
-            twin.grad = gradient if same else torch.empty_like(twin).copy_(gradient)
+            same = gradient is None or gradient.stride() == alias.stride()
+            alias.grad = gradient if same else torch.empty_like(alias).copy_(gradient)
         optimizer.step()
         advance()
     torch._foreach_copy_(state, best)

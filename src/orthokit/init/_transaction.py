@@ -11,7 +11,7 @@ from orthokit._core.errors import InputError
 from orthokit._core.isolation import device_of, in_mode, no_autocast, observable, seeded, snapshot
 from orthokit.operators import (
     Layer,
-    check_materialised,
+    check_weights,
     embedding_weights,
     named_layers,
     stored_weight,
@@ -23,9 +23,9 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 @contextmanager
-def transaction(model: nn.Module, seed: int) -> Iterator[None]:
+def transaction(model: nn.Module, seed: int, *, reads_weights: bool = True) -> Iterator[None]:
     """Run seeded, in evaluation mode and full precision. On any failure, put every weight back."""
-    check_materialised(model)
+    check_weights(model, finite=reads_weights)
     device = device_of(model)
     restore = snapshot([*model.parameters(), *model.buffers()])
     try:

@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor, nn
 
+from orthokit._core.hardware import to_float64
 from orthokit.operators import Layer
 
 _PATCH_ENTRIES = 2**21
-# Added to each variance, as a share of the largest, so that noise is not amplified without limit.
+# Added to each variance, as a fraction of the largest, so that noise is not amplified without limit.
 _FLOOR = 3e-3
 
 
@@ -16,7 +17,7 @@ def whiten(layer: Layer, inputs: Tensor) -> None:
     Each comes with its negative, so that a ReLU after the layer loses nothing; a patch embedding has no
     ReLU, and takes every component before any negative. Any filters beyond those stay as they are.
     """
-    patches = _patches(layer, inputs).double()
+    patches = to_float64(_patches(layer, inputs))
     patches -= patches.mean(0)
     embeds = not isinstance(layer, nn.Linear) and layer.stride == layer.kernel_size and max(layer.stride) > 1
     count = min(len(layer.weight) if embeds else (len(layer.weight) + 1) // 2, *patches.shape)
@@ -30,7 +31,7 @@ def whiten(layer: Layer, inputs: Tensor) -> None:
     filters = (components * (variances + _FLOOR * variances[0]).rsqrt()).T
     filters = torch.cat([filters, -filters])[: len(layer.weight)]
     # Match the size of the filters that stay.
-    filters *= layer.weight.float().square().mean().sqrt() / filters.square().mean().sqrt()
+    filters *= layer.weight.float().square().mean().sqrt().to(filters.device) / filters.square().mean().sqrt()
     layer.weight[: len(filters)] = filters.view(-1, *layer.weight.shape[1:]).to(layer.weight)
 
 

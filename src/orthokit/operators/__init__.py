@@ -5,6 +5,7 @@ from orthokit.operators._example import with_guessed_example
 from orthokit.operators._geometry import CONVOLUTIONS, LAYERS, Geometry, Layer
 from orthokit.operators._layers import (
     check_materialised,
+    check_weights,
     checked_geometry,
     embedding_weights,
     named_layers,
@@ -14,35 +15,4 @@ from orthokit.operators._layers import (
 )
 from orthokit.operators._response import dft_rows, distinct_frequencies, from_taps, half_spectrum, to_taps
 from orthokit.operators._roles import Role, layer_roles
-from orthokit.operators._trace import Classifier, HeadModule, find_classifiers, run, scores_of
-
-__all__ = [
-    "CONVOLUTIONS",
-    "LAYERS",
-    "Action",
-    "Classifier",
-    "Geometry",
-    "HeadModule",
-    "Layer",
-    "Role",
-    "Size",
-    "check_materialised",
-    "check_memory",
-    "checked_geometry",
-    "dense_matrix",
-    "dft_rows",
-    "distinct_frequencies",
-    "embedding_weights",
-    "find_classifiers",
-    "from_taps",
-    "half_spectrum",
-    "layer_roles",
-    "named_layers",
-    "run",
-    "scores_of",
-    "stored_weight",
-    "to_taps",
-    "weight_parameters",
-    "weight_problem",
-    "with_guessed_example",
-]
+from orthokit.operators._trace import Classifier, HeadModule, find_classifiers, pool_features, run, scores_of

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from orthokit._core.errors import InputError
-from orthokit._core.hardware import at_least_float32
+from orthokit._core.hardware import at_least_float32, float64_device
 from orthokit._core.isolation import in_mode, no_autocast
 from orthokit.operators._geometry import Geometry
 from orthokit.operators._layers import PRODUCTS, checked_geometry
@@ -32,7 +32,7 @@ def dense_matrix(layer: nn.Module, input_size: Size = ()) -> Tensor:
     [[2.0, 0.0], [1.0, 2.0], [0.0, 1.0]]
     """
     action = Action(layer, input_size)
-    return action.matrix(at_least_float32(action.weight.dtype))
+    return action.matrix(at_least_float32(action.weight.dtype)).to(action.weight.device)
 
 
 class Action:
@@ -72,7 +72,8 @@ class Action:
     @torch.no_grad()
     def matrix(self, dtype: torch.dtype) -> Tensor:
         """Return the dense matrix."""
-        rows, columns, device = self.output_count(), math.prod(self.input_shape), self.weight.device
+        rows, columns = self.output_count(), math.prod(self.input_shape)
+        device = float64_device(self.weight.device)
         check_memory(rows * columns * dtype.itemsize, f"The {rows:,}×{columns:,} matrix of this layer")
         transposed = torch.empty(columns, rows, dtype=dtype, device=device)
         exact = dtype if device.type == "cpu" else torch.float64  # A GPU may round float32 to ten bits.

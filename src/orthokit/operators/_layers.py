@@ -10,6 +10,7 @@ from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 
 from orthokit._core.errors import InputError
+from orthokit._core.hardware import is_out_of_memory
 from orthokit._core.isolation import device_of, in_mode, seeded
 from orthokit.operators._geometry import LAYERS, Geometry, Layer
 
@@ -75,10 +76,29 @@ def check_materialised(model: nn.Module) -> None:
             )
 
 
+def check_weights(model: nn.Module, *, finite: bool = True) -> None:
+    """Raise if a layer is lazy, empty or on the meta device, or with ``finite`` if a weight is not finite."""
+    check_materialised(model)
+    in_layers = {
+        parameter for part in model.modules() if isinstance(part, LAYERS) for parameter in part.parameters()
+    }
+    for name, parameter in model.named_parameters():
+        if parameter.is_meta:
+            raise InputError(f"{name} is on the meta device and has no values. Load or initialise it first.")
+        # Other parameters may be empty placeholders, or masks that hold infinities.
+        in_layer = parameter in in_layers
+        if in_layer and not parameter.numel():
+            raise InputError(f"{name} is empty, with shape {list(parameter.shape)}. Remove its layer.")
+        if finite and (~parameter.isfinite() if in_layer else parameter.isnan()).any():
+            raise InputError(f"{name} holds NaN or infinity. Load an earlier checkpoint, or initialise it.")
+
+
 def weight_problem(layer: Layer) -> str | None:
     """Return why ``layer.weight`` is not the tensor that the layer computes with, or None if it is."""
     if stored_weight(layer) is None and not parametrize.is_parametrized(layer, "weight"):
         return "a hook recomputes its weight; use torch.nn.utils.parametrizations instead"
+    if (weight := stored_weight(layer)) is not None and not weight.numel():
+        return "its weight is empty"
     base = next(kind for kind in LAYERS if isinstance(layer, kind))
     methods = [name for name in ("forward", "_conv_forward") if hasattr(base, name)]
     if all(getattr(type(layer), name) is getattr(base, name) for name in methods):
@@ -88,7 +108,7 @@ def weight_problem(layer: Layer) -> str | None:
 
 def checked_geometry(layer: Any) -> Geometry:
     """Return the geometry of a layer that can be measured by its weight, and raise for any other."""
-    check_materialised(layer)
+    check_weights(layer, finite=False)
     with in_mode(layer, training=False):  # Reading a spectral norm's weight would otherwise step it.
         geometry = Geometry.of(layer)
     if problem := weight_problem(layer):
@@ -109,9 +129,13 @@ def _multiplies_by_weight(layer: Layer) -> bool:
         try:
             with _ProductWatcher() as watcher:
                 layer.forward(example)
-        except (RuntimeError, TypeError, ValueError):  # It takes other input than its base class does.
-            return False
-        return len(watcher.weights) == 1 and torch.equal(watcher.weights[0].to(weight), weight)
+        except (RuntimeError, TypeError, ValueError) as error:
+            if is_out_of_memory(error):
+                raise
+            return False  # It takes other input than its base class does.
+        return len(watcher.weights) == 1 and (
+            weight.is_meta or torch.equal(watcher.weights[0].to(weight), weight)
+        )
 
 
 class _ProductWatcher(TorchFunctionMode):

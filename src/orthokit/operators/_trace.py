@@ -55,6 +55,12 @@ def scores_of(output: Any) -> list[Tensor]:
     return scores
 
 
+def pool_features(classifier: nn.Module, features: Tensor, count: int) -> Tensor:
+    """Return a classifier's input for ``count`` samples as ``(count, width)``, averaged over positions."""
+    features = features.movedim(1, -1) if isinstance(classifier, CONVOLUTIONS) else features
+    return features.reshape(count, -1, features.shape[-1]).mean(1)
+
+
 def trace(model: nn.Module, example: Any, *, training: bool) -> tuple[list[Call], Any]:
     """Return the calls of the model's layers and embeddings in order, and its output.
 

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from orthokit._core.errors import InputError
 from orthokit._core.hardware import at_least_float32
-from orthokit.operators import Geometry, checked_geometry
+from orthokit._core.isolation import device_of
+from orthokit.operators import Geometry, check_weights, checked_geometry
 from orthokit.penalties._evaluate import Formula, evaluate
 from orthokit.penalties._graphs import evaluate_quickly
 
@@ -28,6 +29,9 @@ def orthogonality_error(layer: nn.Module) -> Tensor:
     Wang, Chen, Chakraborty and Yu, "Orthogonal Convolutional Neural Networks", CVPR 2020.
     """
     geometry = checked_geometry(layer)
+    # Reading a value would stall a GPU in a training step, or split a compiled graph.
+    if not torch.compiler.is_compiling() and (device_of(layer).type == "cpu" or not torch.is_grad_enabled()):
+        check_weights(layer)
     return total_error([layer.weight], [geometry], Formula())  # type: ignore[list-item]
 
 

@@ -94,15 +94,17 @@ def _evaluate_batch(
     tall = geometry.outputs > geometry.columns
     with no_autocast(first.device):
         kernels = _stack([to_taps(weight, geometry) for weight in weights], dtype, tall)
-        values, slopes = kind.errors(kernels, geometry.taps, bool(gradients))
+        values, tap_gradients = kind.errors(kernels, geometry.taps, bool(gradients))
     if not formula.squared:
         values = values.view(len(weights), -1).sum(1).sqrt()
-    if slopes is not None and gradients:
-        slopes = slopes.view(*geometry.taps, len(weights), geometry.groups, *kernels.shape[2:])
-        for out, taps in zip(gradients, (slopes.mT if tall else slopes).unbind(-4), strict=True):
+    if tap_gradients is not None and gradients:
+        tap_gradients = tap_gradients.view(*geometry.taps, len(weights), geometry.groups, *kernels.shape[2:])
+        for out, taps in zip(
+            gradients, (tap_gradients.mT if tall else tap_gradients).unbind(-4), strict=True
+        ):
             out.copy_(from_taps(taps, geometry))
         if not formula.squared:
-            # The root has no slope at zero, where the layer is orthogonal: leave the gradient at zero.
+            # The root has no derivative at zero, where the layer is orthogonal: leave the gradient at zero.
             torch._foreach_mul_(gradients, torch.where(values > 0, 0.5 / values, 0).unbind())
     return values.sum()
 

@@ -23,7 +23,7 @@ from orthokit.penalties._kind import PenaltyKind
 from orthokit.penalties._products import multiply
 
 # The matrix grows with the square of the number of taps, so past this an FFT is cheaper.
-_LARGEST_DFT_MATRIX = 343
+LARGEST_DFT_MATRIX = 343
 # Bytes in a temporary tensor. A CPU wants them in its cache; a GPU wants few, large launches.
 _CPU_BUDGET, _GPU_BUDGET = 2**24, 2**28
 
@@ -33,7 +33,7 @@ class _Band(NamedTuple):
 
     forward: Tensor
     backward: Tensor
-    shares: Tensor
+    weights: Tensor
     """Each frequency's weight in the mean."""
 
 
@@ -46,9 +46,9 @@ def fourier_errors(
     taken in bands, so that a temporary tensor has about ``budget`` bytes.
     """
     if len(kernels) == 1:
-        errors, slopes = _gram_errors(kernels[0], len(kernels[0]), gradient)
-        return errors, None if slopes is None else slopes[None].mul_(2)
-    if len(kernels) > _LARGEST_DFT_MATRIX:
+        errors, gradients = _gram_errors(kernels[0], len(kernels[0]), gradient)
+        return errors, None if gradients is None else gradients[None].mul_(2)
+    if len(kernels) > LARGEST_DFT_MATRIX:
         return _fft_errors(kernels, taps, gradient)
     count, batch, rows, columns = kernels.shape
     flat = kernels.reshape(count, -1)
@@ -59,11 +59,11 @@ def fourier_errors(
     for start in range(0, frequencies, width):
         band = _band(taps, start, min(start + width, frequencies), kernels.dtype, kernels.device)
         planes = (band.forward @ flat).view(-1, rows, columns)
-        norms, slopes = _gram_errors(planes, len(band.shares) * batch, gradient)
-        parts.append(band.shares @ norms.view(-1, batch))
-        if slopes is not None:
-            slopes = slopes.view(-1, flat.shape[1])
-            total = band.backward @ slopes if total is None else total.addmm_(band.backward, slopes)
+        norms, gradients = _gram_errors(planes, len(band.weights) * batch, gradient)
+        parts.append(band.weights @ norms.view(-1, batch))
+        if gradients is not None:
+            gradients = gradients.view(-1, flat.shape[1])
+            total = band.backward @ gradients if total is None else total.addmm_(band.backward, gradients)
     return functools.reduce(torch.add, parts), None if total is None else total.view(kernels.shape)
 
 
@@ -91,13 +91,13 @@ def _gram_errors(planes: Tensor, count: int, gradient: bool) -> tuple[Tensor, Te
     errors = torch.linalg.vector_norm(residual, dim=2, dtype=wide).square_().sum(1)
     if not gradient:
         return errors, None
-    slopes = planes.new_empty(planes.shape)
-    of_both, of_real, of_imaginary = slopes.split(sizes)
+    gradients = planes.new_empty(planes.shape)
+    of_both, of_real, of_imaginary = gradients.split(sizes)
     if complex_count:
         multiply(complex_residual, imaginary, of_real)
         multiply(complex_residual.mT, real, of_imaginary)
     multiply(residual + (residual.mT if complex_count else residual), both, of_both)
-    return errors, slopes
+    return errors, gradients
 
 
 def _fft_errors(kernels: Tensor, taps: tuple[int, ...], gradient: bool) -> tuple[Tensor, Tensor | None]:
@@ -109,22 +109,22 @@ def _fft_errors(kernels: Tensor, taps: tuple[int, ...], gradient: bool) -> tuple
     errors = torch.fft.irfftn(residual, grid, axes).square().sum((*axes, -2, -1))
     if not gradient:
         return errors, None
-    slopes = torch.fft.irfftn(residual @ response, grid, axes)[tuple(map(slice, taps))]
-    return errors, 4 * slopes.reshape(kernels.shape)
+    gradients = torch.fft.irfftn(residual @ response, grid, axes)[tuple(map(slice, taps))]
+    return errors, 4 * gradients.reshape(kernels.shape)
 
 
 @functools.cache  # Never evicted: a CUDA graph may be reading these tensors.
 def _band(taps: tuple[int, ...], start: int, stop: int, dtype: torch.dtype, device: torch.device) -> _Band:
     spectrum = half_spectrum(taps, start, stop)
     # Conjugate frequencies contribute equally, so all but frequency zero count twice.
-    shares = torch.full_like(spectrum.real[:, 0], 2 / math.prod(2 * size - 1 for size in taps))
+    weights = torch.full_like(spectrum.real[:, 0], 2 / math.prod(2 * size - 1 for size in taps))
     first_complex = int(start == 0)
-    shares[:first_complex] /= 2
-    complex_rows, complex_shares = spectrum[first_complex:], shares[first_complex:]
+    weights[:first_complex] /= 2
+    complex_rows, complex_weights = spectrum[first_complex:], weights[first_complex:]
     forward = torch.cat([spectrum.real + spectrum.imag, -2 * complex_rows.real, complex_rows.imag])
-    backward = forward.T * 2 * torch.cat([shares, complex_shares, complex_shares])
+    backward = forward.T * 2 * torch.cat([weights, complex_weights, complex_weights])
     return _Band(
         forward.to(device, dtype),
         backward.contiguous().to(device, dtype),
-        shares.to(device, at_least_float32(dtype)),
+        weights.to(device, at_least_float32(dtype)),
     )

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from orthokit._core.cuda_graph import capture
 from orthokit.operators import Geometry
 from orthokit.penalties._evaluate import Evaluation, Formula, Job, evaluate
+from orthokit.penalties._fourier import LARGEST_DFT_MATRIX
 
 _STREAMS = 4
 # A graph keeps its gradients allocated. Past this many weights that costs much, and launches little.
@@ -54,12 +56,9 @@ def _record(
     weights: Sequence[Tensor], geometries: Sequence[Geometry], formula: Formula
 ) -> tuple[torch.cuda.CUDAGraph, Evaluation]:
     run = functools.partial(_overlap, streams=[torch.cuda.Stream() for _ in range(_STREAMS)])
-    # One ordinary run gives each stream its cuBLAS workspace before the capture.
-    evaluate(weights, geometries, formula, gradient=True, run=run)
-    graph = torch.cuda.CUDAGraph()
-    # Other threads, such as a loader's, may go on using the GPU meanwhile.
-    with torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
-        return graph, evaluate(weights, geometries, formula, gradient=True, run=run)
+    function = functools.partial(evaluate, weights, geometries, formula, gradient=True, run=run)
+    function()  # Libraries set themselves up on first use, which cannot be captured.
+    return capture(function, torch.cuda.Stream())
 
 
 def _can_record(weights: Sequence[Tensor]) -> bool:
@@ -69,6 +68,8 @@ def _can_record(weights: Sequence[Tensor]) -> bool:
         and len(weights) > 1
         and sum(weight.numel() for weight in weights) <= _MOST_WEIGHTS
         and all(type(weight) is torch.nn.Parameter and weight.device == first.device for weight in weights)
+        # A larger kernel needs an FFT plan, whose memory torch's cache may free.
+        and all(weight.shape[2:].numel() <= LARGEST_DFT_MATRIX for weight in weights)
         and not torch.cuda.is_current_stream_capturing()
     )
 

@@ -13,7 +13,8 @@ class PenaltyKind(NamedTuple):
 
     errors: Callable[[Tensor, tuple[int, ...], bool], tuple[Tensor, Tensor | None]]
     """Takes ``(prod(taps), batch, rows, columns)`` kernels with ``rows <= columns``, ``taps``, and whether
-    the gradient is needed. Returns each kernel's value, and the gradient of their sum."""
+    the gradient is needed. Returns each kernel's value, and the gradient of their sum. It may be captured
+    in a CUDA graph, so it must not read a value back from the device."""
     default_strength: float
     flattened: bool = True
     """Whether a kernel is read as one plain matrix, with a single tap."""

@@ -10,7 +10,7 @@ from torch.utils.hooks import RemovableHandle
 
 from orthokit._core.errors import InputError
 from orthokit._core.registry import PENALTIES
-from orthokit.operators import Geometry, Layer, weight_parameters
+from orthokit.operators import Geometry, Layer, check_weights, weight_parameters
 from orthokit.penalties import _optimizer
 from orthokit.penalties._autograd import total_error
 from orthokit.penalties._evaluate import Formula
@@ -73,6 +73,9 @@ class OrthogonalityPenalty:
         self.kind, self.squared, self.precision, self.every = kind, squared, precision, every
         self._rows = select(model, layers, example)
         self._layers = [(layer, Geometry.of(layer)) for _, layer, reason in self._rows if reason is None]
+        # A model on the meta device may get its values later, and reading a shard would wait for other ranks.
+        if not any(weight.is_meta or hasattr(weight, "full_tensor") for weight in model.parameters()):
+            check_weights(model)
 
     def __call__(self, step: int | None = None) -> Tensor:
         """Return the penalty as a differentiable scalar. A schedule or ``every`` needs the ``step``."""
@@ -100,6 +103,7 @@ class OrthogonalityPenalty:
     @torch.no_grad()
     def report(self) -> PenaltyReport:
         """Return each layer's error, in at least float32, or the reason why it is skipped."""
+        check_weights(nn.ModuleList(layer for layer, _ in self._layers), finite=False)
         formula = Formula(self.kind, self.squared)
         return PenaltyReport(
             LayerReport(
@@ -116,6 +120,10 @@ class OrthogonalityPenalty:
         if strength == 0:
             return torch.zeros((), device=layers[0][0].weight.device)
         weights = [layer.weight for layer, _ in layers]
+        if weights[0].is_meta:
+            raise InputError(
+                "The model is on the meta device and has no values. Load or initialise it first."
+            )
         formula = Formula(self.kind, self.squared, self._products(weights[0].device))
         return strength * total_error(weights, [geometry for _, geometry in layers], formula)
 

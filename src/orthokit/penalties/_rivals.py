@@ -18,9 +18,9 @@ def coherence(matrices: Tensor) -> tuple[Tensor, Tensor]:
     """The largest entry of ``|G − I|``."""
     residual = _residual(matrices)
     entries = residual.flatten(1)
-    largest, place = entries.abs().max(1, keepdim=True)
-    slope = torch.zeros_like(entries).scatter_(1, place, entries.gather(1, place).sign()).view_as(residual)
-    return largest[:, 0], (slope + slope.mT) @ matrices
+    largest, index = entries.abs().max(1, keepdim=True)
+    gradient = torch.zeros_like(entries).scatter_(1, index, entries.gather(1, index).sign()).view_as(residual)
+    return largest[:, 0], (gradient + gradient.mT) @ matrices
 
 
 @matrix_penalty(default_strength=1e-3)

@@ -12,6 +12,7 @@ from .certificates import norm_bound as norm_bound
 from .codes import codebook as codebook
 from .config.options import Options as Options
 from .constraints import OrthogonalConstraint as OrthogonalConstraint
+from .data import export_input as export_input
 from .experiments import Comparison as Comparison
 from .experiments import Difference as Difference
 from .experiments import compare as compare
@@ -31,8 +32,10 @@ from .inference import load as load
 from .inference import predict as predict
 from .inspection import inspect as inspect
 from .operators import dense_matrix as dense_matrix
+from .optim import Muon as Muon
 from .papers.reproduction import reproduce as reproduce
 from .penalties import OrthogonalityPenalty as OrthogonalityPenalty
 from .penalties import orthogonality_error as orthogonality_error
 from .runs import Run as Run
 from .runs import train as train
+from .runs import update as update

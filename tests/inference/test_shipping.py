@@ -40,7 +40,7 @@ def test_exported_files_give_our_probabilities_and_carry_the_classes(run, photos
     for count in (1, len(files)):
         np.testing.assert_allclose(session.run(None, {"images": images[:count]})[0], ours[:count], atol=1e-4)
         torch.testing.assert_close(
-            program.module()(torch.from_numpy(images[:count])), ours[:count], atol=1e-4, rtol=0
+            program.module()(torch.from_numpy(images[:count]))[0], ours[:count], atol=1e-4, rtol=0
         )
     for metadata in (session.get_modelmeta().custom_metadata_map, extra):
         assert json.loads(metadata["classes"]) == ["one", "two", "zéro"]

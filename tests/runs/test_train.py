@@ -1,4 +1,3 @@
-import copy
 import csv
 import json
 import shutil
@@ -6,15 +5,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import timm
 import torch
-from safetensors import safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from sklearn.metrics import balanced_accuracy_score
 
 import orthokit as ok
 from orthokit.data import open_source
-from orthokit.inference import Evaluation
+from orthokit.inference import Evaluation, Scores, read_tensors, tensor_bytes
 from orthokit.training._loop import is_clearly_better
 
 QUICK = {"width": 0.25, "epochs": 2, "precision": "float32", "progress": False, "report": False}
@@ -52,8 +49,6 @@ def test_files_bytes_and_the_sets_own_arrays_agree(run, tmp_path, write_folder, 
     from_files = classifier.probabilities(write_folder(tmp_path, {"7": 7}, count=3))
     for array in ((sevens * 255).byte(), sevens * 16):
         torch.testing.assert_close(classifier.probabilities(array), from_files, atol=0.02, rtol=0)
-    with pytest.raises(ok.InputError, match="one image or several"):
-        classifier.predict(np.zeros((8, 8, 3), np.uint8))
 
 
 def test_stored_options_repeat_the_run_and_the_random_state_is_kept(run, tmp_path):
@@ -85,24 +80,6 @@ def test_each_option_learns_and_reloads(tmp_path, options):
     assert ok.evaluate(run, "digits")["accuracy"] == run.metrics["test_accuracy"] > 0.8
 
 
-def test_photos_keep_a_pretrained_bodys_statistics_and_reload_offline(tmp_path, digits, monkeypatch):
-    body = timm.create_model("resnet50", features_only=True, out_indices=(-2, -1))
-    create = timm.create_model
-    monkeypatch.setattr(
-        timm,
-        "create_model",
-        lambda name, pretrained, **rest: copy.deepcopy(body) if pretrained else create(name, **rest),
-    )
-    images, labels = digits[0][digits[1] < 2][:30], digits[1][digits[1] < 2][:30]
-    photos = torch.nn.functional.interpolate(images, 128).expand(-1, 3, -1, -1)
-    np.savez(tmp_path / "photos.npz", x_train=photos, y_train=labels)
-    run = ok.train(tmp_path / "photos.npz", out=tmp_path / "run", size=32, epochs=1, progress=False)
-    classifier = ok.load(run)
-    assert (classifier.options["model"], classifier.options["pretrained"]) == ("resnet50.a1_in1k", True)
-    assert not classifier.model.body.bn1.running_mean.any()
-    torch.testing.assert_close(classifier.model.body.conv1.weight.cpu(), body.conv1.weight, atol=1e-3, rtol=0)
-
-
 def test_a_torchvision_model_with_versioned_layers_reloads(tmp_path):
     run = ok.train(
         "digits", out=tmp_path, model="mnasnet0_5", pretrained=False, size=32, epochs=0, progress=False
@@ -129,8 +106,12 @@ def test_evaluating_unsplit_data_leaves_out_what_was_trained_on(tmp_path, write_
     result = ok.evaluate(run, folder)
     assert (result["images"], result["accuracy"]) == (8, run.metrics["test_accuracy"])
     assert ok.evaluate(run, write_folder(tmp_path / "new", {"zero": 0}, count=5, skip=20))["images"] == 5
-    with pytest.raises(ok.InputError, match="'two'"):
-        ok.evaluate(run, write_folder(tmp_path / "other", {"two": 2}))
+    other = ok.evaluate(run, write_folder(tmp_path / "other", {"two": 2}))
+    assert (other["accuracy"], other["other_classes"]["names"], other["other_classes"]["images"]) == (
+        None,
+        ["two"],
+        12,
+    )
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (1, 64), (2, 3), (13, 50), (70, 25)])
@@ -192,8 +173,9 @@ def test_damaged_and_newer_model_files_are_explained(run, tmp_path):
     path.write_bytes(source.read_bytes()[:-100])
     with pytest.raises(ok.InputError, match="damaged"):
         ok.load(path)
-    with safe_open(source, "pt") as file:
-        save_file(load_file(source), path, file.metadata() | {"format_version": "99"})
+    tensors, metadata = read_tensors(source)
+    del metadata["crc32"]
+    path.write_bytes(tensor_bytes(tensors, metadata | {"format_version": 99}))
     with pytest.raises(ok.InputError, match="Upgrade"):
         ok.load(path)
 
@@ -207,5 +189,5 @@ def test_an_earlier_epoch_must_win_beyond_noise():
 
 def test_calibration_error_by_hand():
     probabilities = torch.tensor([[0.9, 0.1]] * 4 + [[0.45, 0.55]] * 4)
-    figures = Evaluation.of(probabilities.log(), torch.tensor([0, 0, 0, 1, 1, 1, 1, 1])).metrics()
+    figures = Evaluation.of(Scores(probabilities.log()), torch.tensor([0, 0, 0, 1, 1, 1, 1, 1])).metrics()
     assert figures == pytest.approx({"accuracy": 7 / 8, "balanced_accuracy": 0.9, "calibration_error": 0.3})

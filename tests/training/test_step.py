@@ -1,48 +1,19 @@
-import copy
 from unittest import mock
 
 import pytest
 import torch
 from safetensors.torch import load_file
-from timm.optim.muon import Muon as TimmMuon
-from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import orthokit as ok
+from orthokit._core.cuda_graph import GraphedFunction
 from orthokit._core.distributed import World
 from orthokit.data import epoch_draws, open_source
 from orthokit.models import build
-from orthokit.optim import _muon
 from orthokit.training import _loop, make_plan
-from orthokit.training._graph import Replayed
 from orthokit.training._step import Step
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-
-
-def test_muon_takes_timms_steps():
-    layers = [
-        nn.Conv2d(8, 16, 3),
-        nn.Conv2d(8, 16, 3).to(memory_format=torch.channels_last),
-        nn.Linear(8, 24),
-    ]
-    ours = [layer.weight for layer in layers]
-    start, theirs = copy.deepcopy(ours), copy.deepcopy(ours)
-    settings = {"weight_decay": 0.3, "momentum": 0.8}
-    optimizers = (
-        _muon.Muon(ours, torch.tensor(0.02), **settings),
-        TimmMuon(
-            theirs, 0.02, nesterov=True, ns_coefficients="original", ns_steps=_muon._ITERATIONS, **settings
-        ),
-    )
-    for _ in range(3):
-        for one, other in zip(ours, theirs, strict=True):
-            one.grad = torch.randn_like(one)
-            other.grad = one.grad.clone()
-        for optimizer in optimizers:
-            optimizer.step()
-    for one, other, before in zip(ours, theirs, start, strict=True):
-        assert (one - other).norm() < 0.03 * (other - before).norm()
 
 
 @pytest.mark.parametrize(
@@ -87,7 +58,7 @@ def test_a_recorded_step_trains_as_an_ordinary_one(tmp_path, options):
     made = []
     with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
         with mock.patch.object(
-            _loop, "Replayed", lambda *arguments: made.append(Replayed(*arguments)) or made[0]
+            _loop, "GraphedFunction", lambda *arguments: made.append(GraphedFunction(*arguments)) or made[0]
         ):
             recorded = ok.train("digits", out=tmp_path / "recorded", **options)
         ordinary = ok.train("digits", out=tmp_path / "ordinary", graph=False, **options)
@@ -99,7 +70,7 @@ def test_a_recorded_step_trains_as_an_ordinary_one(tmp_path, options):
 
 @needs_gpu
 def test_a_function_that_waits_for_the_gpu_is_not_recorded():
-    replayed = Replayed(lambda x: x * x.sum().item(), torch.device("cuda"))
+    replayed = GraphedFunction(lambda x: x * x.sum().item(), torch.device("cuda"))
     assert [replayed(torch.full((1,), n, device="cuda")).item() for n in range(6)] == [
         n * n for n in range(6)
     ]

@@ -76,7 +76,9 @@ def process_group(device_name: str) -> Iterator[World]:
         # Imported later, this would keep the group alive past its destruction, and abort the exit.
         import torch._dynamo as _  # noqa: F401
 
-        distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        distributed.init_process_group(
+            "nccl" if device.type == "cuda" and distributed.is_nccl_available() else "gloo"
+        )
         atexit.register(_leave)
     yield World(device, distributed.get_rank(), distributed.get_world_size())
 

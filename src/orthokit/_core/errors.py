@@ -7,3 +7,10 @@ class InputError(ValueError):
 
 class Diverged(InputError):
     """Training made the loss infinite or NaN."""
+
+
+class Damaged(InputError):
+    """A file that we stored is no longer as it was written."""
+
+    def __init__(self, path: object, advice: str = "Copy it again.") -> None:
+        super().__init__(f"{path} is damaged. {advice}")

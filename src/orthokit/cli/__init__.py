@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from cyclopts import CycloptsError
 
 from orthokit._core.errors import InputError
+from orthokit._core.files import log
 from orthokit.cli._commands import app
 
 
@@ -16,14 +17,20 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         app(arguments, exit_on_error=False, print_error=False, result_action="return_value")
         sys.stdout.flush()
-    except BrokenPipeError:  # A reader such as head has had enough.
+    except BrokenPipeError:  # A reader of the results, such as head, has had enough. Messages never raise it.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (CycloptsError, InputError, OSError) as error:
         _stop(str(error), error, 2)
     except KeyboardInterrupt as error:
         _stop("Interrupted.", error, 130)
+    except (MemoryError, RuntimeError) as error:
+        from orthokit._core.hardware import is_out_of_memory
+
+        if not is_out_of_memory(error):
+            raise
+        _stop("Out of memory. Use a smaller --batch-size, --size or model.", error, 1)
 
 
 def _stop(message: str, error: BaseException, status: int) -> None:
-    print(f"orthokit: {message}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
+    log(f"orthokit: {message}", *getattr(error, "__notes__", ()))
     sys.exit(status)

@@ -3,35 +3,44 @@
 import csv
 import json
 import sys
+from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from cyclopts import App, ArgumentCollection, Parameter
-from cyclopts.config import Dict
 
 import orthokit as ok
-from orthokit._core.files import new_file
+from orthokit._core.files import new_file, spreadsheet_text
 from orthokit._core.torchrun import launched_ranks
-from orthokit.config.options import Options, read_config
+from orthokit.config.options import Options, Reading
 
-Flags = Annotated[Options | None, Parameter(name="*")]
+
+class _Given(Options):
+    """Parses as the options do, and gives a dict of those that were typed: ``--resume`` must know which."""
+
+    def __new__(cls, **given: Any) -> Any:
+        return given
+
+
+Flags = Annotated[_Given | None, Parameter(name="*")]
+ReadingFlags = Annotated[Reading | None, Parameter(name="*")]
 Switch = Annotated[bool, Parameter(negative=())]
 
 
-def _apply_config(app: App, commands: tuple[str, ...], arguments: ArgumentCollection) -> None:
-    """Give a config file's values to the options that the command line has left unset."""
+def _refuse_fractions(app: App, commands: tuple[str, ...], arguments: ArgumentCollection) -> None:
+    """The parser would round them."""
     for argument in arguments:
-        if argument.name == "--config" and argument.tokens:
-            values = {
-                name.replace("_", "-"): value for name, value in read_config(argument.tokens[0].value).items()
-            }
-            Dict(values, use_commands_as_keys=False)(app, commands, arguments)
+        for token in argument.tokens if int in (argument.hint, *get_args(argument.hint)) else ():
+            with suppress(ValueError):
+                if float(token.value).is_integer():
+                    continue
+            raise ok.InputError(f"{argument.name} must be a whole number, not {token.value}.")
 
 
 app = App(
     name="orthokit",
     help="Train image classifiers with orthogonal codes, layers and starts.",
-    config=_apply_config,
+    config=_refuse_fractions,
     suppress_keyboard_interrupt=False,
 )
 
@@ -41,16 +50,11 @@ def train(data: str, /, *, config: Path | None = None, options: Flags = None) ->
     """Train a classifier, test it, and save it in a run folder.
 
     Args:
-        data: digits, mnist, fashion-mnist, cifar10, cifar100, svhn, omniglot, class folders, a table of
-            paths and labels, or an .npz file.
+        data: digits, mnist, fashion-mnist, cifar10, cifar100, svhn, omniglot, a folder or an archive of
+            images, a table of paths and labels, or an .npz file.
         config: A TOML file of options. Flags win over it.
     """
-    run = ok.train(data, **vars(options or Options()))
-    metrics = run.metrics
-    _print_once(
-        f"Test accuracy {metrics['test_accuracy']:.2%} on {metrics['images']['test']:,} images, "
-        f"after {metrics['seconds']:.1f} s of training. Saved in {run.path}"
-    )
+    _print_run(ok.train(data, **_keywords(config, options)))
 
 
 @app.command(sort_key=2)
@@ -60,49 +64,85 @@ def predict(
     *paths: Path,
     top: int = 1,
     skip_unreadable: Switch = False,
+    model: str | None = None,
     device: str = "auto",
     precision: Literal["float32", "bfloat16"] = "float32",
 ) -> None:
-    """Classify images, and print path,label,confidence as CSV.
+    """Classify images, and print path,label,confidence,unknown as CSV. A certified run adds radius.
 
     Args:
         run: A run folder, or its model.safetensors.
         paths: Image files, and folders to search for them.
         top: Print this many rows for each image, the likeliest class first.
         skip_unreadable: Only warn of files that cannot be read.
+        model: file.py:function, if the run is of your own network.
         device: cpu, cuda or cuda:N.
         precision: bfloat16 is quicker where the hardware has it, with confidences good to two digits.
     """
-    predictions = ok.load(run, device, precision).predictions(paths, top, skip_unreadable=skip_unreadable)
+    classifier = ok.load(run, device, precision, model=model)
+    predictions = classifier.predictions(paths, top, skip_unreadable=skip_unreadable)
     writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow(ok.Prediction._fields)
-    for path, label, confidence in predictions:
-        writer.writerow([_as_text(str(path)), _as_text(label), f"{confidence:.6f}"])
+    writer.writerow(
+        [*ok.Prediction._fields, "unknown", *([] if classifier.spec.certify is None else ["radius"])]
+    )
+    for one in predictions:
+        row = [spreadsheet_text(str(one.path)), spreadsheet_text(one.label), f"{one.confidence:.6f}"]
+        row.append("" if one.unknown is None else json.dumps(one.unknown))
+        # Rounded down, so that the printed radius is proved too.
+        writer.writerow(row if one.radius is None else [*row, f"{one.radius * 1e6 // 1 / 1e6:.6f}"])
 
 
 @app.command(sort_key=3)
-def evaluate(run: Path, data: str, /, *, skip_unreadable: Switch = False, device: str = "auto") -> None:
+def evaluate(
+    run: Path,
+    data: str,
+    /,
+    *,
+    skip_unreadable: Switch = False,
+    model: str | None = None,
+    device: str = "auto",
+    reading: ReadingFlags = None,
+) -> None:
     """Measure a run's accuracy on labelled images, and print it as JSON.
 
     Args:
         run: A run folder, or its model.safetensors.
-        data: As for train. Its test split is used, or else the images that the run did not learn from.
+        data: As for train. Its test split is used, or else all of it, less what the run learnt from.
         skip_unreadable: Only warn of files that cannot be read.
+        model: file.py:function, if the run is of your own network.
         device: cpu, cuda or cuda:N.
     """
-    print(json.dumps(ok.load(run, device).evaluate(data, skip_unreadable=skip_unreadable), indent=2))
+    classifier = ok.load(run, device, model=model)
+    print(
+        json.dumps(
+            classifier.evaluate(data, skip_unreadable=skip_unreadable, **vars(reading or Reading())), indent=2
+        )
+    )
+
+
+@app.command(sort_key=3.5)
+def update(run: Path, data: str, /, *, config: Path | None = None, options: Flags = None) -> None:
+    """Make a new run that also knows these images, classes and corrected labels.
+
+    Args:
+        run: A run folder, which is never changed.
+        data: As for train. A frozen body needs only the new images, and others some of every class.
+        config: A TOML file of options. Those that would change the network are refused.
+    """
+    _print_run(ok.update(run, data, **_keywords(config, options)))
 
 
 @app.command(sort_key=4)
-def export(run: Path, out: Path, /, *, overwrite: Switch = False) -> None:
+def export(run: Path, out: Path, /, *, overwrite: Switch = False, model: str | None = None) -> None:
     """Write a run's model as one file, with its normalisation and class names.
 
     Args:
         run: A run folder, or its model.safetensors.
         out: A name that ends in .onnx, or in .pt2 for torch.export.
         overwrite: Replace that file if it exists.
+        model: file.py:function, if the run is of your own network.
     """
-    path = ok.export(run, out, overwrite=overwrite)
+    path = ok.export(run, out, overwrite=overwrite, model=model)
     print(f"Wrote {path}. Its metadata's input says how to prepare images, and classes names its outputs.")
 
 
@@ -124,7 +164,7 @@ def compare(
         minutes: The budget. By default it follows the data, from 2.5 to 30.
         config: A TOML file of options for every arm.
     """
-    print(ok.compare(data, seeds=seeds, minutes=minutes, **vars(options or Options())))
+    print(ok.compare(data, seeds=seeds, minutes=minutes, **_keywords(config, options)))
 
 
 @app.command(sort_key=6)
@@ -138,6 +178,8 @@ def inspect(
     pretrained: bool = True,
     out: Path | None = None,
     overwrite: Switch = False,
+    network: Annotated[str | None, Parameter(name="--model")] = None,
+    reading: ReadingFlags = None,
 ) -> None:
     """Print each layer's norm, condition, stable rank, orthogonality error and filter similarity.
 
@@ -149,9 +191,14 @@ def inspect(
         pretrained: Give a named model its published weights.
         out: A new .html file for the whole report, with spectra.
         overwrite: Replace that file if it exists.
+        network: file.py:function, if the run is of your own network.
     """
     page = out and new_file(out, overwrite=overwrite)
-    found = ok.inspect(model, size, data=data, against=against, pretrained=pretrained)
+    from orthokit.data import open_source
+
+    source = data and open_source(data, **vars(reading or Reading()))
+    target = model if network is None else ok.load(model, model=network)
+    found = ok.inspect(target, size, data=source, against=against, pretrained=pretrained)
     print(found)
     if page:
         found.save(page, overwrite=overwrite)
@@ -231,10 +278,20 @@ def codes(
     print(ok.codes.quality(book, sample=2000))
 
 
-def _as_text(cell: str) -> str:
-    """Keep a spreadsheet from running a name as a formula."""
-    plain_number = cell[1:].isdigit() and cell[0] in "+-"
-    return "'" + cell if cell.lstrip().startswith(("=", "+", "-", "@")) and not plain_number else cell
+def _keywords(config: Path | None, options: Any) -> dict[str, Any]:
+    return (options or {}) | ({"config": config} if config else {})
+
+
+def _print_run(run: "ok.Run") -> None:
+    metrics = run.metrics
+    kind = "Cross-validated" if metrics.get("cross_validated") else "Test"
+    score = f"{kind} accuracy {metrics['test_accuracy']:.2%} on {metrics['images']['test']:,} images"
+    if seen := metrics.get("test_images_in_training"):
+        unseen = metrics.get("unseen_test_accuracy")
+        score += f" ({seen:,} of them seen" + (")" if unseen is None else f"; {unseen:.2%} without those)")
+    if "certified_accuracy" in metrics:
+        score += f", and {metrics['certified_accuracy']:.2%} certified at radius {metrics['radius']:.4g}"
+    _print_once(f"{score}, after {metrics['seconds']:.1f} s of training. Saved in {run.path}")
 
 
 def _print_once(result: Any) -> None:

@@ -9,19 +9,19 @@ import torch
 from orthokit._core.hardware import has_fast_bfloat16
 from orthokit._core.registry import HEADS, PENALTIES, lookup
 from orthokit.config.backbone import Backbone
-from orthokit.config.options import LOCAL, PENALTY_SETTINGS, Options
+from orthokit.config.options import LOCAL, PENALTY_SETTINGS, STEP_SETTINGS, Options
 from orthokit.config.run_config import ModelSpec, RunConfig
 from orthokit.data import Augmentation, PixelFormat, batch_count
 from orthokit.heads import head_kind
-from orthokit.models import Architecture
+from orthokit.models import CUSTOM, Architecture
 
 _SWIFT_WIDTHS = {"cpu": 0.5, "cuda": 1.0}
 # Within these, the code head and the penalty measure no worse than without, for the same time.
 _MOST_CODED, _PENALISED_BELOW = 100, 1000
 _LRS = {"muon": 0.012, "adam": 0.005, "sgd": 0.2}
 _FINE_TUNING_LRS = {"muon": 3e-4, "adam": 1e-4, "sgd": 3e-3}
-# With fewer images in a class, the fitted head is hard to beat, and validation is too small to tell.
-_FINE_TUNE_FROM = 50
+_FINE_TUNING_EPOCHS = 3
+_FINE_TUNE_FROM = 500  # Images in a class. With fewer, the fitted head is hard to beat.
 _GPU_EPOCHS = 4  # A GPU affords this many times the epochs, and still takes seconds.
 
 
@@ -54,12 +54,14 @@ def resolve(options: Options, backbone: Backbone, data: DataSummary, device: tor
     )
     assert backbone.normalisation is not None
     mean, std = map(list, backbone.normalisation)
-    views = 1 if not options.tta else 6 if settings["flip"] else 3
+    # With no training step to mirror images in, --flip takes the mean over each image and its mirror image.
+    mirrored = settings["flip"] and (options.tta or not settings["epochs"])
+    views = (3 if options.tta else 1) * (2 if mirrored else 1)
     layers = options.layers.split(",") if "," in options.layers else options.layers
     penalty = {"kind": settings["penalty"], "layers": layers, "squared": options.squared}
     derived = {
         "settings": _without(settings, *LOCAL),
-        "spec": ModelSpec(data.classes, architecture, backbone.pixels, mean, std, views),
+        "spec": ModelSpec(data.classes, architecture, backbone.pixels, mean, std, views, settings["certify"]),
         "penalty": None if settings["penalty"] == "none" else penalty | {"strength": settings["strength"]},
         "augmentation": Augmentation(settings["shift"], settings["flip"], settings["cutout"]),
         "lr": settings["rate"],
@@ -69,18 +71,33 @@ def resolve(options: Options, backbone: Backbone, data: DataSummary, device: tor
     )
 
 
+def fits_head_alone(options: Options, backbone: Backbone, class_size: float) -> bool:
+    """Return whether the run is a linear head on a frozen body's features, with no training steps."""
+    changed = options.changed().keys()
+    linear = options.head in ("auto", "linear") and not changed & head_kind("code").options
+    if not (backbone.pretrained and linear and options.init in ("auto", "data")):
+        return False
+    if options.epochs is not None:
+        return options.epochs == 0
+    asks_for_steps = changed & {*STEP_SETTINGS, "compile"} - (
+        {"penalty"} if options.penalty == "none" else set()
+    )
+    return class_size < _FINE_TUNE_FROM and not asks_for_steps
+
+
 def _without(settings: dict[str, Any], *names: str) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if name not in names}
 
 
 def _methods(options: Options, backbone: Backbone, data: DataSummary, device: torch.device) -> dict[str, Any]:
-    """Return the default head, penalty, optimiser and width. A method's own option also switches it on."""
+    """Return the default methods and width. A method's own option also switches it on."""
     changed, swift = options.changed().keys(), backbone.name == "swift"
     usual = "code" if swift and len(data.classes) <= _MOST_CODED else "linear"
     penalised = changed & PENALTY_SETTINGS or (swift and data.train_size < _PENALISED_BELOW)
     return {
         "head": next((head for head in HEADS if changed & head_kind(head).options), usual),
         "penalty": "conv" if penalised else "none",
+        "init": "default" if backbone.name == CUSTOM and not backbone.pretrained else "data",
         "optimizer": "adam" if backbone.pretrained else "muon",
         "width": _SWIFT_WIDTHS[device.type] if swift else 1.0,
     }
@@ -108,7 +125,7 @@ def _recipe(
         "weight_decay": 0.0 if pretrained else min(shrinkage / (lr * steps), strongest),
         "label_smoothing": 0.0 if pretrained else 0.2,
         "shift": _shift(backbone.pixels, epochs),
-        "flip": data.mirrors,
+        "flip": data.mirrors and (epochs > 0 or settings["tta"]),
         "cutout": 0,
         "strength": None
         if settings["penalty"] == "none"
@@ -120,8 +137,7 @@ def _recipe(
 def _epochs(settings: dict[str, Any], data: DataSummary, on_gpu: bool) -> int:
     count, classes = data.train_size, len(data.classes)
     if settings["pretrained"]:
-        fitted = settings["init"] == "data" and head_kind(settings["head"]).fittable
-        return 0 if fitted and settings["penalty"] == "none" and count < _FINE_TUNE_FROM * classes else 3
+        return _FINE_TUNING_EPOCHS
     epochs = min(60, max(5, round(500 / math.sqrt(count) * max(1, classes / 10) ** 0.25)))
     return min(200, epochs * _GPU_EPOCHS) if on_gpu else epochs
 

@@ -1,6 +1,6 @@
 """What a run will do, with nothing left open."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,11 +18,17 @@ class ModelSpec:
     mean: list[float]
     std: list[float]
     views: int
+    certify: float | None = None
+    """The radius that the model was trained to certify."""
     temperature: float = 1.0
+    heads: Sequence[str] = ()
+    """The names of the modules whose input is an image's features, once they are known."""
 
     def normaliser(self) -> Normaliser:
         """Return the step from pixels to the model's input."""
-        return Normaliser(self.mean, self.std, self.architecture.input_shape[1:])
+        return Normaliser(
+            self.mean, self.std, self.architecture.input_shape[1:], self.architecture.channels_last
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +50,7 @@ class RunConfig:
     momentum: float
     weight_decay: float
     augmentation: Augmentation
+    augment: str | None
     keep: str
     seed: int
     precision: str

@@ -1,6 +1,7 @@
 """Reading labelled images, holding them as tensors, and making batches."""
 
 from orthokit.data._dataset import Dataset, Split
+from orthokit.data._lasting import dealt_folds, lasting_groups
 from orthokit.data._seen import Seen, merge_seen
 from orthokit.data._splits import check_not_signals, decode_splits, whole_split
 from orthokit.data.images import (
@@ -16,42 +17,10 @@ from orthokit.data.images import (
     fingerprints,
     input_description,
     natural_format,
+    photo_augmentation,
     pixel_chunks,
     read_ahead,
     to_pixels,
     unreadable_error,
 )
 from orthokit.data.readers import Data, Part, Source, cut, image_files, list_images, open_source
-
-__all__ = [
-    "Augmentation",
-    "Chunk",
-    "Data",
-    "Dataset",
-    "ImageInput",
-    "Images",
-    "Normaliser",
-    "Part",
-    "PixelFormat",
-    "Seen",
-    "Source",
-    "Split",
-    "batch_count",
-    "check_not_signals",
-    "cut",
-    "decode_splits",
-    "epoch_draws",
-    "export_input",
-    "fingerprints",
-    "image_files",
-    "input_description",
-    "list_images",
-    "merge_seen",
-    "natural_format",
-    "open_source",
-    "pixel_chunks",
-    "read_ahead",
-    "to_pixels",
-    "unreadable_error",
-    "whole_split",
-]

@@ -64,6 +64,19 @@ class Split:
             self.part,
         )
 
+    def joined(self, other: "Split") -> "Split":
+        """Return these images and then another split's, which was cut from the same part."""
+        return dataclasses.replace(
+            self,
+            rows=torch.cat([self.rows, other.rows]),
+            labels=torch.cat([self.labels, other.labels]),
+            fingerprints=torch.cat([self.fingerprints, other.fingerprints]),
+            origins=np.concatenate([self.origins, other.origins]),
+            identities=Identities._make(
+                map(np.concatenate, zip(self.identities, other.identities, strict=True))
+            ),
+        )
+
     def share(self, share: float) -> "Split":
         """Return that share of each class, and at least one of each. A smaller share lies within a larger."""
         return self if share >= 1 else self.take(cut(self.labels.cpu().numpy(), 1 - share)[0])
@@ -162,20 +175,15 @@ class Dataset:
 
     def folds(self, k: int) -> list[tuple[Split, Split]]:
         """Return folds of the training images, and of the validation images if they were cut from those."""
-        train, val = self.train, self.val
-        if val.part != train.part:
-            return train.folds(k)
-        pool = dataclasses.replace(
-            train,
-            rows=torch.cat([train.rows, val.rows]),
-            labels=torch.cat([train.labels, val.labels]),
-            fingerprints=torch.cat([train.fingerprints, val.fingerprints]),
-            origins=np.concatenate([train.origins, val.origins]),
-            identities=Identities._make(
-                map(np.concatenate, zip(train.identities, val.identities, strict=True))
-            ),
-        )
-        return pool.folds(k)
+        return (self.train.joined(self.val) if self.val.part == self.train.part else self.train).folds(k)
+
+    def with_classes(self, classes: list[str]) -> "Dataset":
+        """Return the data with its labels numbered by another list, which has every class that occurs."""
+        index = {name: number for number, name in enumerate(classes)}
+        numbers = torch.tensor([index.get(name, -1) for name in self.classes])
+        splits = {name: getattr(self, name) for name in _TITLES}
+        relabelled = {name: dataclasses.replace(s, labels=numbers[s.labels]) for name, s in splits.items()}
+        return dataclasses.replace(self, classes=classes, **relabelled)
 
 
 def _overlap(split: Split, other: Split, crowd: Split | None = None) -> Tensor:

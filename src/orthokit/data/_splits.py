@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -26,15 +27,18 @@ def decode_splits(
     form: PixelFormat,
     *,
     validation: float | None = None,
+    cut_test: bool = True,
+    known_classes: Collection[str] = (),
     skip_unreadable: bool = False,
     progress: bool = False,
     legacy: bool = False,
 ) -> Dataset:
     """Decode every image, and cut a missing test or validation split from the training images.
 
+    ``known_classes`` have been learnt already, and need no training images.
     ``legacy`` gives the pixels, fingerprints and cut of version 0.2.0, to resume what that started.
     """
-    _check_classes(source, source.parts["train"].labels)
+    _check_classes(source, source.parts["train"].labels, known_classes)
     stored = {
         name: legacy_store(part.images, form) if legacy else store(part.images, form, progress=progress)
         for name, part in source.parts.items()
@@ -48,16 +52,17 @@ def decode_splits(
             splits[name] = dataclasses.replace(split, fingerprints=legacy_fingerprints(split.store))
     for name, (fraction, most) in _HELD_OUT.items():
         if name not in splits:
-            train, asked = splits["train"], validation if name == "val" else None
+            train, asked = splits["train"], validation if name == "val" else None if cut_test else 0
             fraction = min(fraction, most / len(train)) if asked is None else asked
             if legacy:
                 held = legacy_held_out(train.fingerprints.numpy(), train.labels.numpy(), fraction)
             else:
                 held = held_out(train.identities.families, train.labels.numpy(), fraction)
             splits["train"], splits[name] = train.take(~held), train.take(held)
-    _check_classes(source, splits["train"].labels.numpy())
-    if not splits["test"]:
-        families = np.union1d(splits["train"].identities.families, splits["val"].identities.families)
+    _check_classes(source, splits["train"].labels.numpy(), known_classes)
+    families = np.union1d(splits["train"].identities.families, splits["val"].identities.families)
+    # Cross-validation needs a class with two different pictures.
+    if not (splits["test"] or known_classes or (not cut_test and len(families) > len(source.classes))):
         raise InputError(
             f"{source.name} has too few images to keep any for testing: counting the copies of a picture, or "
             f"a group, as one, it has {len(families):,}. Give a class 3 different ones."
@@ -98,14 +103,16 @@ def _split(name: str, part: Part, found: Stored) -> Split:
     return Split(found.pixels, found.rows, labels, found.fingerprints, origins, identities, name)
 
 
-def _check_classes(source: Source, training_labels: NDArray[Any]) -> None:
+def _check_classes(source: Source, training_labels: NDArray[Any], known: Collection[str]) -> None:
     trained = set(training_labels.tolist())
-    if len(trained) < 2:
+    if len(trained) < 2 and not known:
         raise InputError(
             f"{source.name} has training images of one class only, {source.classes[trained.pop()]!r}. "
             "A classifier needs at least two."
         )
-    if untrained := [name for index, name in enumerate(source.classes) if index not in trained]:
+    if untrained := [
+        name for index, name in enumerate(source.classes) if index not in trained and name not in known
+    ]:
         raise InputError(
             f"{source.name} has no training images of {untrained[:10]}, which its other splits hold. "
             "Add some, or check that the names are spelt alike."

@@ -5,6 +5,7 @@ from orthokit.training import Plan
 
 BASELINE = "baseline"
 SEARCH_RUNS = 5
+SLOWEST = "Sup-Walsh"
 SET_BY_ARMS = ("head", "penalty", "init")
 _MOST_SUP_WALSH_CLASSES = 100  # Its time grows with the square of their number.
 
@@ -15,7 +16,7 @@ def arms_for(plan: Plan) -> dict[str, Settings]:
     arms = {BASELINE: plain, "code head": plain | {"head": "code"}, "penalty": plain | {"penalty": "conv"}}
     if not plan.config.pretrained:
         if len(plan.data.classes) <= _MOST_SUP_WALSH_CLASSES:
-            arms["Sup-Walsh"] = plain | {"init": "sup-walsh"}
+            arms[SLOWEST] = plain | {"init": "sup-walsh"}
         arms["data start"] = plain | {"init": "data"}
     return arms | {"combined": {"head": "code", "penalty": "conv", "init": "data"}}
 

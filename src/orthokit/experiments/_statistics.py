@@ -23,7 +23,7 @@ class Difference(NamedTuple):
         return "better" if self.mean > self.reach else "worse" if self.mean < -self.reach else "cannot tell"
 
     def __str__(self) -> str:
-        return f"{self.mean:+.2f}" + f" ± {self.reach:.2f}" * math.isfinite(self.reach)
+        return f"{self.mean:+.2f} ± {self.reach:.2f}" if math.isfinite(self.reach) else f"{self.mean:+.2f}"
 
 
 def paired_difference(scores: ArrayLike, baseline: ArrayLike, comparisons: int = 1) -> Difference:

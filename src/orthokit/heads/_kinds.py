@@ -70,7 +70,7 @@ class CodeKind(LinearKind):
             model,
             options["beta"],
             label_smoothing=options["label_smoothing"],
-            class_counts=counts if options["balance"] or not self.network else None,
+            class_counts=counts if options["balance"] else None,
             logit_adjustment=float(options["balance"]),
         )
 

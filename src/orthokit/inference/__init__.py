@@ -1,7 +1,28 @@
 """A trained model in use: its file, its preprocessing, its predictions and its export."""
 
-from orthokit.inference._classifier import Classifier, Prediction, evaluate, export, load, predict
-from orthokit.inference._evaluation import Evaluation
-from orthokit.inference._model_file import model_bytes, read_model
-from orthokit.inference._run_files import CHECKPOINT, HISTORY, METRICS, MODEL, REPORT, SEEN, seen_images
-from orthokit.inference._scorer import Loader, Scorer, inference_batch_size
+from orthokit.inference._classifier import Classifier, evaluate, export, load, predict
+from orthokit.inference._evaluation import Evaluation, class_weights
+from orthokit.inference._model_file import ModelFile, load_weights_, read_model
+from orthokit.inference._prediction import Prediction
+from orthokit.inference._run_files import (
+    CHECKPOINT,
+    FEATURES,
+    HISTORY,
+    METRICS,
+    MODEL,
+    PREDICTIONS,
+    REPORT,
+    SEEN,
+    model_path,
+    read_seen,
+)
+from orthokit.inference._scorer import (
+    Loader,
+    Scorer,
+    Scores,
+    inference_batch_size,
+    place_,
+    with_heads,
+    without_tf32,
+)
+from orthokit.inference._tensor_file import read_tensors, tensor_bytes

@@ -2,15 +2,20 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor
 
-from orthokit._core.errors import InputError
+from orthokit._core.errors import Damaged, InputError
+from orthokit.inference._tensor_file import read_tensors
 
 MODEL, METRICS, HISTORY, SEEN = "model.safetensors", "metrics.json", "history.csv", "seen.safetensors"
-REPORT, CHECKPOINT = "report.html", "resume.pt"
+PREDICTIONS, FEATURES, REPORT, CHECKPOINT = (
+    "predictions.csv",
+    "features.safetensors",
+    "report.html",
+    "resume.pt",
+)
 
 
 def model_path(run: str | os.PathLike[str]) -> Path:
@@ -24,10 +29,12 @@ def model_path(run: str | os.PathLike[str]) -> Path:
     return path
 
 
-def seen_images(model_file: Path) -> Tensor | None:
-    """Return the fingerprints of the images that a model learnt from, if it is still in its run folder."""
+def read_seen(model_file: Path) -> tuple[dict[str, Tensor], dict[str, Any]] | None:
+    """Return the record of a model's images, and its metadata, if the model is still in its run folder."""
     path = model_file.with_name(SEEN)
-    try:
-        return load_file(path)["fingerprints"] if model_file.name == MODEL and path.exists() else None
-    except (SafetensorError, KeyError) as error:
-        raise InputError(f"{path} is damaged. Copy it again, or remove it.") from error
+    if model_file.name != MODEL or not path.exists():
+        return None
+    tensors, metadata = read_tensors(path)
+    if not ("crc32" in metadata or "fingerprints" in tensors):
+        raise Damaged(path)
+    return tensors, metadata

@@ -1,8 +1,6 @@
 """Inspecting a model, however it is named: a module, a run, a function in a file, or a zoo name."""
 
 import dataclasses
-import runpy
-import sys
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -11,11 +9,12 @@ import torch
 from torch import nn
 
 from orthokit._core.errors import InputError
+from orthokit._core.hardware import is_out_of_memory
 from orthokit._core.isolation import device_of, seeded
-from orthokit.data import open_source, whole_split
+from orthokit.data import Source, open_source, whole_split
 from orthokit.inference import Classifier, Loader
 from orthokit.inspection._inspection import Inspection, Samples, inspect_model
-from orthokit.models import NETWORKS, Shape, zoo_entry, zoo_model
+from orthokit.models import NETWORKS, Shape, model_factory, names_code, zoo_entry, zoo_model
 
 Target = nn.Module | Classifier | str | PathLike[str]
 
@@ -67,7 +66,7 @@ def _inspect_one(target: Target, example: Any, data: Any, pretrained: bool) -> I
         own = torch.zeros(1, *target.spec.architecture.input_shape, device=device_of(model))
         samples = None if data is None else _training_samples(target, data)
         return inspect_model(model, name, own if example is None else _batch(example, model), samples)
-    if isinstance(data, str | PathLike):
+    if isinstance(data, str | PathLike | Source):
         raise InputError(
             "--data needs a run, which knows its classes. A module takes an (inputs, labels) pair."
         )
@@ -78,26 +77,15 @@ def _inspect_one(target: Target, example: Any, data: Any, pretrained: bool) -> I
     try:
         return inspect_model(model, name, _batch(example, model), None if data is None else Samples(data))
     except (RuntimeError, AssertionError) as error:
-        if not isinstance(example, int):
+        if not isinstance(example, int) or is_out_of_memory(error):
             raise
         raise InputError(f"{name} cannot take an input of side {example}. Use another --size.") from error
 
 
 def _build(name: str, pretrained: bool) -> nn.Module:
-    file, _, function = name.rpartition(":")
-    if file.endswith(".py"):
-        sys.path.insert(0, folder := str(Path(file).parent))  # As Python does for a script.
-        try:
-            made = runpy.run_path(file).get(function)
-            made = made() if callable(made) and not isinstance(made, nn.Module) else made
-        finally:
-            sys.path.remove(folder)
-        if not isinstance(made, nn.Module):
-            raise InputError(
-                f"{function} in {file} must be a module, or make one when called with no arguments."
-            )
-        return made
-    if name.endswith(".py") or Path(name).parent != Path():
+    if names_code(name):
+        return model_factory(name)()
+    if Path(name).parent != Path():
         raise InputError(f"{name} is not a run. Give a run's folder, a model's name, or file.py:function.")
     if name in NETWORKS:
         return NETWORKS[name](Shape(3, 32, 10))
@@ -109,9 +97,9 @@ def _batch(example: Any, model: nn.Module) -> Any:
     if not isinstance(example, int):
         return example
     stem = next((layer for layer in model.modules() if isinstance(layer, nn.modules.conv._ConvNd)), None)
-    if stem is None or not 1 <= example ** len(stem.kernel_size) <= 2**26:
+    if stem is None or example < 1 or not example ** len(stem.kernel_size) <= 2**26:
         raise InputError(
-            f"--size {example} needs a model with convolutions, and at most {2**26:,} positions."
+            f"--size {example} needs a model with convolutions, and from 1 to {2**26:,} positions."
         )
     return stem.weight.new_zeros(1, stem.in_channels, *[example] * len(stem.kernel_size))
 

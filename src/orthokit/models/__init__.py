@@ -1,5 +1,6 @@
-"""Networks by name: our own for small images, and those of timm and torchvision."""
+"""Networks by name: our own, timm's and torchvision's. And a user's own."""
 
 from orthokit.models._architecture import Architecture, build
+from orthokit.models._custom import CUSTOM, Factory, custom_entry, load_object, model_factory, names_code
 from orthokit.models._networks import NETWORKS, Shape
 from orthokit.models._zoo import PHOTO_MODEL, PHOTO_STAGES, ZooEntry, zoo_entry, zoo_model

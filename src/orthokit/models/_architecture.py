@@ -7,11 +7,14 @@ import torch
 from torch import nn
 
 from orthokit._core.errors import InputError
+from orthokit._core.hardware import is_out_of_memory
 from orthokit._core.isolation import in_mode
 from orthokit._core.limits import LARGEST_SIDE, MOST_CLASSES
 from orthokit.heads import head_kind
+from orthokit.models._custom import CUSTOM, Factory
 from orthokit.models._networks import NETWORKS, Shape
 from orthokit.models._zoo import zoo_model
+from orthokit.operators import scores_of
 
 
 @dataclass(frozen=True)
@@ -37,25 +40,50 @@ class Architecture:
                 f"a side, not {self.classes:,} and {max(self.input_shape):,}."
             )
 
+    @property
+    def channels_last(self) -> bool:
+        """Whether the model takes that memory format, which is quicker.
 
-def build(architecture: Architecture, *, pretrained: bool = False) -> nn.Module:
-    """Return a new model, with random weights except in a pretrained body."""
-    channels, *size = architecture.input_shape
-    classes, example = architecture.classes, torch.zeros(2, channels, *size)
-    ours = NETWORKS.get(architecture.name)
-    bodies = [
-        ours(Shape(channels, min(size), classes, architecture.width))
-        if ours
-        else zoo_model(architecture.name, architecture.stages, pretrained=pretrained)
-        for _ in range(architecture.members)
-    ]
+        A user's network may call ``view``, which fails on it. And with AVX2, oneDNN corrupts memory in the
+        gradient of a strided 1×1 convolution on fewer channels than a vector holds.
+        """
+        return self.name != CUSTOM and not (self.name == "cifar-resnet18" and self.width < 0.25)
+
+
+def build(
+    architecture: Architecture, *, pretrained: bool = False, factory: Factory | None = None
+) -> nn.Module:
+    """Return a new model, with random weights except in a pretrained body or what ``factory`` makes."""
+    name, classes, (channels, height, width) = (
+        architecture.name,
+        architecture.classes,
+        architecture.input_shape,
+    )
+
+    def body() -> nn.Module:
+        if factory is not None:
+            return factory()
+        if name in NETWORKS:
+            return NETWORKS[name](Shape(channels, min(height, width), classes, architecture.width))
+        return zoo_model(name, architecture.stages, pretrained=pretrained, size=(height, width))
+
+    bodies, example = [body() for _ in range(architecture.members)], torch.zeros(2, channels, height, width)
     try:
         with torch.no_grad(), in_mode(bodies[0], training=False):
-            bodies[0](example[:1])
+            output = bodies[0](example[:1])
     except (RuntimeError, AssertionError, ValueError) as error:
+        if is_out_of_memory(error):
+            raise
         raise InputError(
-            f"{architecture.name} cannot take images of {size[1]}×{size[0]} pixels. Use a larger --size."
+            f"{'Your network' if factory else name} cannot take {channels}-channel images "
+            f"of {width}×{height} pixels ({str(error).strip().partition(chr(10))[0]}). Use another --size."
         ) from error
-    if ours and architecture.head == "linear":  # Our networks are built with it.
+    if architecture.head == "linear" and (name in NETWORKS or (factory and _are_logits(output, classes))):
         return bodies[0]
     return head_kind(architecture.head).attach(bodies, classes, example, **architecture.code)
+
+
+def _are_logits(output: Any, classes: int) -> bool:
+    """Return whether a network's own classifier can stay: it has the classes, and gives no probabilities."""
+    scores = scores_of(output)[0]
+    return scores.shape[1:] == (classes,) and not (scores.min() >= 0 and abs(scores.sum() - 1) < 1e-4)

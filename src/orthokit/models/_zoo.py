@@ -15,7 +15,7 @@ from orthokit.models._networks import NETWORKS
 PHOTO_MODEL, PHOTO_STAGES = "dinov2-small", 3
 """The default for photos, chosen by ``benchmarks/photo_backbones.py``."""
 _PHOTO_SIDE = 126
-_IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class ZooEntry:
 def zoo_entry(name: str) -> ZooEntry:
     """Look a model up, without building or downloading it."""
     if name == PHOTO_MODEL:
-        return ZooEntry(_PHOTO_SIDE, False, *_IMAGENET, has_weights=True)
+        return ZooEntry(_PHOTO_SIDE, False, *IMAGENET, has_weights=True)
     import timm
     from torchvision import models
 

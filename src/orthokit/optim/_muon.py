@@ -1,62 +1,159 @@
-"""Muon: momentum whose update is orthogonalised. It is Keller Jordan's."""
+"""Muon: momentum whose update is orthogonalised."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.adamw import adamw
 
-from orthokit._core.hardware import has_fast_bfloat16
+from orthokit._core.errors import InputError
+from orthokit._core.hardware import at_least_float32, has_fast_bfloat16
+from orthokit._core.isolation import no_autocast
+from orthokit.optim._groups import mixes_channels, parameter_groups
 
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
-_ITERATIONS = 3  # Five train no better.
+_CPU_BATCH, _GPU_BATCH = 2**21, 2**26  # Weights that share their products. A CPU wants them in its cache.
 
 
 class Muon(Optimizer):
-    """Nesterov Muon for matrices and kernels, scaled so that rates and decays are those of AdamW.
+    """Nesterov Muon for hidden matrices and kernels, and AdamW for all other parameters.
 
-    It is timm's algorithm. Here layers of one shape share their products, the rate is a tensor, and a
-    CPU without bfloat16 keeps to float32.
+    Muon's update is scaled by ``0.2 * sqrt(max(rows, columns))``, so that ``lr`` and ``weight_decay``
+    mean what they do in AdamW. A kernel counts as a matrix with a row for each output channel.
+
+    Args:
+        params: A model, whose stem, embeddings and heads then go to AdamW at a lower rate, and whose biases
+            and norms do not decay. Or parameters or groups, of which every matrix and kernel goes to Muon.
+            A group may set ``use_muon=False``, and an ``lr_multiplier``, which schedulers leave alone.
+        ns_steps: Newton-Schulz iterations.
+        adamw_betas, eps: AdamW's.
+        use_bfloat16: Whether the iterations run in bfloat16. By default they do where the hardware has it.
+
+    >>> model = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 8), nn.Linear(8, 2))
+    >>> [[list(p.shape) for p in group["params"]] for group in Muon(model).param_groups if group["use_muon"]]
+    [[[8, 8]]]
+
+    Jordan and others, "Muon: An optimizer for hidden layers in neural networks", 2024.
     """
 
     def __init__(
-        self, parameters: Sequence[Tensor], lr: Tensor, weight_decay: float, momentum: float
+        self,
+        params: nn.Module | Iterable[Any],
+        lr: float | Tensor = 0.01,
+        *,
+        momentum: float = 0.75,
+        weight_decay: float = 0.1,
+        ns_steps: int = 3,
+        adamw_betas: tuple[float, float] = (0.9, 0.99),
+        eps: float = 1e-8,
+        use_bfloat16: bool | None = None,
     ) -> None:
-        super().__init__(parameters, {"lr": lr, "weight_decay": weight_decay, "momentum": momentum})
+        if not (lr >= 0 and weight_decay >= 0 and eps >= 0 and ns_steps >= 1):
+            raise InputError("lr, weight_decay and eps cannot be negative, and ns_steps is at least 1.")
+        if not all(0 <= value < 1 for value in (momentum, *adamw_betas)):
+            raise InputError(f"momentum and adamw_betas lie in [0, 1), unlike {momentum} and {adamw_betas}.")
+        defaults: dict[str, Any] = {
+            "lr": lr,
+            "momentum": momentum,
+            "weight_decay": weight_decay,
+            "ns_steps": ns_steps,
+        }
+        defaults |= {"adamw_betas": adamw_betas, "eps": eps, "use_bfloat16": use_bfloat16}
+        # load_state_dict keeps AdamW's step count on the device only in a group that is marked as fused.
+        defaults |= {"use_muon": True, "lr_multiplier": 1.0, "fused": True}
+        if isinstance(params, nn.Module):
+            params = [group for group in parameter_groups(params, weight_decay) if group["params"]]
+        super().__init__(params, defaults)
 
     @torch.no_grad()
-    def step(self, closure: Any = None) -> None:  # type: ignore[override]
-        (group,) = self.param_groups
-        weights = [weight for weight in group["params"] if weight.grad is not None]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update every parameter that has a gradient, and return the closure's loss if there is one."""
+        with torch.enable_grad():
+            loss = closure() if closure is not None else None
+        for group in self.param_groups:
+            batches = defaultdict(list)
+            for weight in group["params"]:
+                if weight.grad is None:
+                    continue
+                if weight.grad.is_sparse or weight.is_complex():
+                    raise InputError("Muon takes neither sparse gradients nor complex parameters.")
+                shape = weight.shape if group["use_muon"] and mixes_channels(weight) else None
+                batches[shape, weight.device, weight.dtype].append(weight)
+            lr = group["lr"] * group["lr_multiplier"]
+            for (shape, device, _), weights in batches.items():
+                if shape is None:
+                    self._adamw(weights, group, lr)
+                    continue
+                size = max(1, (_CPU_BATCH if device.type == "cpu" else _GPU_BATCH) // shape.numel())
+                for start in range(0, len(weights), size):
+                    with no_autocast(device):
+                        self._muon(weights[start : start + size], group, lr)
+        return loss
+
+    def _muon(self, weights: list[Any], group: dict[str, Any], lr: Any) -> None:
+        first, momentum = weights[0], group["momentum"]
+        # The order of columns does not matter, so a kernel is read as it lies in memory.
+        axis = -1 if first.stride(1) == 1 else 1
+        stack = first.new_empty(len(weights), *first.movedim(1, axis).shape)
+        for weight, place in zip(weights, stack, strict=True):
+            if not (state := self.state[weight]):
+                state["momentum_buffer"] = torch.zeros_like(weight)
+            state["momentum_buffer"].lerp_(weight.grad, 1 - momentum)
+            torch.lerp(weight.grad, state["momentum_buffer"], momentum, out=place.movedim(axis, 1))
+        fast = has_fast_bfloat16(first.device) if group["use_bfloat16"] is None else group["use_bfloat16"]
+        updates = orthogonalised(stack.flatten(2), group["ns_steps"], use_bfloat16=fast)
+        step = lr * (-0.2 * max(updates.shape[1:]) ** 0.5)
+        if group["weight_decay"]:
+            torch._foreach_mul_(weights, 1 - lr * group["weight_decay"])
+        for weight, update in zip(
+            weights, updates.reshape(stack.shape).movedim(axis % first.ndim + 1, 2), strict=True
+        ):
+            if isinstance(step, Tensor):
+                weight.addcmul_(update, step)
+            else:
+                weight.add_(update, alpha=step)
+
+    def _adamw(self, weights: list[Any], group: dict[str, Any], lr: Any) -> None:
         for weight in weights:
-            if not self.state[weight]:
-                self.state[weight]["average"] = torch.zeros_like(weight)
-        gradients, averages = [w.grad for w in weights], [self.state[w]["average"] for w in weights]
-        torch._foreach_lerp_(averages, gradients, 1 - group["momentum"])
-        torch._foreach_lerp_(gradients, averages, group["momentum"])
-        torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
-        alike = defaultdict(list)
-        for weight in weights:
-            alike[weight.shape].append(weight)
-        for same in alike.values():
-            # The order of columns does not matter, and this one is free for a channels-last kernel.
-            stack = torch.stack([weight.grad.movedim(1, -1) for weight in same])
-            updates = orthogonalised(stack.flatten(2))
-            scale = -0.2 * max(updates.shape[1:]) ** 0.5
-            for weight, update in zip(same, updates.reshape(stack.shape), strict=True):
-                weight.addcmul_(update.movedim(-1, 1), group["lr"], value=scale)
+            if not (state := self.state[weight]):
+                state["step"] = weight.new_zeros((), dtype=torch.float32)
+                state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(weight), torch.zeros_like(weight)
+        means, squares, steps = (
+            [self.state[w][key] for w in weights] for key in ("exp_avg", "exp_avg_sq", "step")
+        )
+        # The fused kernel reads a gradient as if it were laid out like its weight.
+        grads = [
+            w.grad if w.grad.stride() == w.stride() else torch.empty_like(w).copy_(w.grad) for w in weights
+        ]
+        settings = dict(zip(("beta1", "beta2"), group["adamw_betas"], strict=True))
+        settings |= {"lr": lr, "weight_decay": group["weight_decay"], "eps": group["eps"]}
+        adamw(
+            weights, grads, means, squares, [], steps, fused=True, amsgrad=False, maximize=False, **settings
+        )
 
 
-def orthogonalised(matrices: Tensor) -> Tensor:
-    """Return a batch of matrices with the same singular vectors, and singular values far more alike."""
+def orthogonalised(matrices: Tensor, steps: int, *, use_bfloat16: bool) -> Tensor:
+    """Return a batch of matrices with the same singular vectors, and singular values far more alike.
+
+    Each Newton-Schulz step multiplies the matrix ``X`` by ``a + b·G + c·G²``, with ``G = X·Xᵀ``.
+    """
     if matrices.shape[1] > matrices.shape[2]:
-        return orthogonalised(matrices.mT).mT
-    x = matrices / torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True).clamp_min(1e-12)
-    x = x.bfloat16() if has_fast_bfloat16(x.device) and x.dtype == torch.float32 else x
+        return orthogonalised(matrices.mT, steps, use_bfloat16=use_bfloat16).mT
+    x = matrices.to(at_least_float32(matrices.dtype))
+    x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp_min(1e-12)
+    x = x.bfloat16() if use_bfloat16 and x.dtype == torch.float32 else x
     a, b, c = _NEWTON_SCHULZ
-    for _ in range(_ITERATIONS):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    # Several steps on a wide matrix can be taken on its small G alone, which is too coarse in bfloat16.
+    run = 3 if x.dtype != torch.bfloat16 and x.shape[2] > 1.5 * x.shape[1] else 1
+    for start in range(0, steps, run):
+        gram, product = x @ x.mT, None
+        for left in reversed(range(min(run, steps - start))):
+            factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+            factor.diagonal(dim1=1, dim2=2).add_(a)
+            product = factor if product is None else factor @ product
+            gram = factor @ gram @ factor if left else gram
+        x = product @ x
     return x

@@ -207,7 +207,7 @@ class _Mean(nn.ModuleList):
 def _ordinary_ensemble(plan: Plan, seed: int) -> Result:
     trained = [train_model(plan.with_options(seed=_MEMBERS * seed + number)) for number in range(_MEMBERS)]
     model = _Mean(member for member, _ in trained)
-    accuracy = evaluate(Scorer(model, plan.config.spec), plan.data.test, plan.world).metrics()["accuracy"]
+    accuracy = evaluate(Scorer(model, plan.config.spec), plan.data.test, plan.world).accuracy or 0
     return {
         "accuracy": 100 * accuracy,
         "seconds": sum(p.seconds for _, p in trained),

@@ -19,8 +19,10 @@ from orthokit.report._page import render as render
 from orthokit.report._page import short_origin as short_origin
 from orthokit.report._page import write_page as write_page
 from orthokit.report._plots import plot_curves, plot_differences, plot_lines, plot_redundancy, plot_spectra
+from orthokit.report._sections import certified_section as certified_section
 from orthokit.report._sections import class_sections as class_sections
 from orthokit.report._sections import latent_sections as latent_sections
+from orthokit.report._sections import threshold_section as threshold_section
 
 
 def __getattr__(name: str) -> object:

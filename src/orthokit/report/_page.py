@@ -25,6 +25,8 @@ class Picture:
 
     pixels: Tensor | None
     caption: Sequence[str]
+    heat: Tensor | None = None
+    """A coarse map, whose positive part is drawn in red on a second copy."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ def write_page(path: Path, title: str, verdict: str, sections: Sequence[Section]
     replace_files({path: render(title, verdict, sections).encode(errors="replace")})
 
 
-def _thumbnail(pixels: Any) -> str:
+def _thumbnail(pixels: Any, heat: Tensor | None = None) -> str:
     from PIL import Image
 
     pixels = pixels.cpu()
@@ -67,6 +69,10 @@ def _thumbnail(pixels: Any) -> str:
         pixels = (255 * (pixels - pixels.min()) / (pixels.max() - pixels.min()).clamp_min(1e-30)).byte()
     image = Image.fromarray(pixels.squeeze(2).contiguous().numpy())
     image.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
+    if heat is not None:
+        strength = (170 * heat.clamp_min(0) / heat.abs().max().clamp_min(1e-30)).byte().numpy(force=True)
+        mask = Image.fromarray(strength).resize(image.size, Image.Resampling.BILINEAR)
+        image = Image.composite(Image.new("RGB", image.size, "red"), image.convert("L").convert("RGB"), mask)
     image.save(buffer := io.BytesIO(), "png")
     return _address(buffer.getvalue())
 

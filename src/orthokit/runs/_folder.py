@@ -4,22 +4,45 @@ import csv
 import io
 import itertools
 import json
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-import torch
 from filelock import FileLock, Timeout
-from safetensors.torch import save
 from torch import Tensor
 
 from orthokit._core.errors import InputError
-from orthokit._core.files import replace_files
-from orthokit.data import Dataset
-from orthokit.inference import CHECKPOINT, HISTORY, METRICS, MODEL, REPORT, SEEN, model_bytes
+from orthokit._core.files import replace_files, spreadsheet_text
+from orthokit.inference import (
+    CHECKPOINT,
+    FEATURES,
+    HISTORY,
+    METRICS,
+    MODEL,
+    PREDICTIONS,
+    REPORT,
+    SEEN,
+    ModelFile,
+    tensor_bytes,
+)
 from orthokit.training import Plan, TrainResult
 
 _LOCK = ".lock"
+_FILES = (MODEL, METRICS, HISTORY, SEEN, PREDICTIONS, FEATURES, REPORT)
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished run. It serves as the path of its folder, as in ``load(run)``."""
+
+    path: Path
+    metrics: dict[str, Any]
+
+    def __fspath__(self) -> str:
+        return str(self.path)
 
 
 @contextmanager
@@ -36,10 +59,14 @@ def claim(out: Path | None, name: str) -> Iterator[Path]:
         raise InputError(f"Another run is writing to {folder}. Choose another --out.") from None
     try:
         with lock:
-            yield folder
+            try:
+                yield folder
+            finally:
+                # While it is held, so that no one locks a file that is about to lose its name.
+                with suppress(OSError):
+                    (folder / _LOCK).unlink()
     finally:
         with suppress(OSError):
-            (folder / _LOCK).unlink(missing_ok=True)
             if made:
                 folder.rmdir()  # Succeeds only if it is empty.
 
@@ -48,32 +75,60 @@ def refuse_if_used(folder: Path) -> None:
     """Raise if training here would replace anything."""
     if (folder / CHECKPOINT).exists():
         raise InputError(f"{folder} holds an unfinished run. Pass --resume, --overwrite or another --out.")
-    if any((folder / file).exists() for file in (MODEL, METRICS, HISTORY, SEEN, REPORT)):
+    if any((folder / file).exists() for file in _FILES):
         raise InputError(f"{folder} already holds a run. Choose another --out, or pass --overwrite.")
 
 
-def write_run(folder: Path, plan: Plan, outcome: TrainResult) -> None:
-    """Write every file in full before any replaces an older one."""
+def write_run(folder: Path, plan: Plan, result: TrainResult, seen: dict[str, Tensor]) -> None:
+    """Write every file in full before any replaces an older one. The metrics come last."""
+    model = ModelFile(result.spec, plan.config.settings, result.model.state_dict(), result.detector)
     contents = {
-        MODEL: model_bytes(outcome.model, outcome.spec, dict(plan.config.settings)),
-        HISTORY: _table(outcome.history),
-        SEEN: save({"fingerprints": learnt_from(plan.data)}),
-        METRICS: (json.dumps(outcome.metrics, indent=2) + "\n").encode(),
+        MODEL: model.to_bytes(),
+        HISTORY: _csv(result.history, {name: None for row in result.history for name in row} or ["epoch"]),
+        SEEN: tensor_bytes(seen, {"digests": plan.data.digests(), "legacy": plan.legacy}),
+        PREDICTIONS: _csv(_predictions(plan, result), _prediction_columns(result)),
     }
+    if result.bank is not None:
+        contents[FEATURES] = tensor_bytes(result.bank.tensors(), {"classes": result.bank.classes})
+    contents[METRICS] = (json.dumps(result.metrics, indent=2) + "\n").encode()
     replace_files({folder / name: content for name, content in contents.items()})
-    (folder / REPORT).unlink(missing_ok=True)  # It would describe the model that was replaced.
+    for name in set(_FILES) - contents.keys():  # They would describe the model that was replaced.
+        (folder / name).unlink(missing_ok=True)
 
 
-def learnt_from(data: Dataset) -> Tensor:
-    """Return the fingerprints of the training and validation images."""
-    return torch.cat([data.train.fingerprints, data.val.fingerprints])
+def _prediction_columns(result: TrainResult) -> list[str]:
+    radius = [] if result.spec.certify is None else ["radius"]
+    return ["path", "split", "label", "prediction", "confidence", "overlap", *radius]
 
 
-def _table(rows: Sequence[dict[str, float | None]]) -> bytes:
-    writer = csv.DictWriter(table := io.StringIO(), list(rows[0]) if rows else ["epoch"], lineterminator="\n")
+def _predictions(plan: Plan, result: TrainResult) -> Iterator[dict[str, Any]]:
+    """Yield a row for each image. Only one that was held out has a prediction."""
+    data, place = result.data, plan.source.place
+    classes = [spreadsheet_text(name) for name in data.classes]
+    root = place and f"{place if place.is_dir() else place.parent}{os.sep}"
+    found = {"val": result.val, "test" if data.test else "train": result.test}
+    overlaps = {"val": data.overlaps["val", "train"], "test": ~data.unseen()}
+    for name in ("train", "val", "test"):
+        split, columns = getattr(data, name), dict[str, list[Any]]()
+        columns["path"] = [spreadsheet_text(str(origin).removeprefix(root or "")) for origin in split.origins]
+        columns["label"] = [classes[label] for label in split.labels.tolist()]
+        if name in found:
+            own = found[name].take(slice(len(split)))
+            columns["prediction"] = [classes[label] for label in own.predicted.tolist()]
+            columns["confidence"] = [f"{value:.6f}" for value in own.confidence.tolist()]
+        if name == "test" and result.spec.certify is not None:
+            columns["radius"] = result.test.radius.tolist()
+        if name in overlaps:
+            columns["overlap"] = [json.dumps(value) for value in overlaps[name].tolist()]
+        for values in zip(*columns.values(), strict=True):
+            yield dict(zip(columns, values, strict=True), split=name)
+
+
+def _csv(rows: Iterable[dict[str, Any]], columns: Collection[str]) -> bytes:
+    writer = csv.DictWriter(table := io.StringIO(), columns, lineterminator="\n")
     writer.writeheader()
     writer.writerows(rows)
-    return table.getvalue().encode()
+    return table.getvalue().encode(errors="surrogateescape")
 
 
 def _new_folder(name: str) -> Path:

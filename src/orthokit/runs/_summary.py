@@ -3,42 +3,63 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from orthokit._core.files import log
 from orthokit.training import Plan
 
 _NAMED = 5
+_OVERLAPS = {
+    ("test", "train"): "Test images with a copy or their group in training, which flatter the accuracy",
+    ("test", "val"): "Test images with a copy or their group in validation, which flatter the accuracy",
+    ("val", "train"): "Validation images with a copy or their group in training",
+}
+
+
+def announce(plan: Plan) -> None:
+    """Print the summary, unless progress is off, and the warnings."""
+    if plan.world.is_primary:
+        log(*(summary(plan) if plan.config.progress else []), *warnings(plan))
 
 
 def warnings(plan: Plan, name: Callable[[Any], str] = str) -> list[str]:
     """Return a line for each thing that may not be what the user meant. ``name`` shortens a file's path."""
     findings: dict[str, Sequence[Any]] = {
-        "Files skipped, as they are not images in a class folder": plan.source.skipped,
+        "Files not used": plan.source.skipped,
         "Images skipped, as they cannot be read": [file for file, _ in plan.data.unreadable],
-        "Test images that are also training images, and so flatter the accuracy": plan.data.leaks().tolist(),
     }
+    for pair, title in _OVERLAPS.items():
+        findings[title] = getattr(plan.data, pair[0]).origins[plan.data.overlaps[pair].numpy()].tolist()
     return [f"{title}: {len(items):,} ({_some(items, name)})" for title, items in findings.items() if items]
 
 
 def summary(plan: Plan) -> list[str]:
-    """Return lines on the classes, the counts and the recipe."""
+    """Return lines on how the data was read, the counts, the classes and, last, the recipe."""
     data, config, world, architecture = plan.data, plan.config, plan.world, plan.config.spec.architecture
-    counts = data.train.labels.bincount().tolist()
-    by_size = sorted(zip(data.classes, counts, strict=True), key=lambda pair: -pair[1])
-    sizes = [f"{name} ({count:,})" for name, count in by_size]
+    counts = {
+        data.classes[label]: count
+        for label, count in enumerate(data.train.labels.bincount().tolist())
+        if count
+    }
+    sizes = [f"{name} ({count:,})" for name, count in sorted(counts.items(), key=lambda pair: -pair[1])]
     by_class = ", ".join(sizes) if len(sizes) <= 2 * _NAMED else f"from {sizes[0]} down to {sizes[-1]}"
+    uneven = max(counts.values()) >= 10 * min(counts.values()) and not config.settings["balance"]
+    splits = f"{len(data.train):,} training, {len(data.val):,} validation and {len(data.test):,} test images"
+    if not data.test:
+        splits = f"{len(data.train):,} images, all used for training and scored by cross-validation"
     _, height, width = architecture.input_shape
-    work = f"{config.epochs} epoch{'s' * (config.epochs != 1)} of {config.optimizer} in {config.precision}"
+    epochs = "1 epoch" if config.epochs == 1 else f"{config.epochs} epochs"
+    where = f"{world.device} and {world.world_size - 1} more" if world.world_size > 1 else world.device
+    work = f"{epochs} of {config.optimizer} in {config.precision}"
     if config.pretrained and not config.epochs:
         work = "a fitted head, with no fine-tuning"
-    uneven = max(counts) >= 10 * min(counts) and not config.settings["balance"]
+    network = f"Pretrained {architecture.name}" if config.pretrained else architecture.name
+    advice = " If rare classes matter, add --balance." if uneven else ""
     return [
-        f"{len(data.classes):,} classes: {len(data.train):,} training, {len(data.val):,} validation and "
-        f"{len(data.test):,} test images.",
-        f"Training images by class: {by_class}." + " If rare classes matter, add --balance." * uneven,
-        f"{'Pretrained ' * config.pretrained}{architecture.name} at {width}×{height} on {world.device}"
-        + f" and {world.world_size - 1} more" * (world.world_size > 1)
-        + f": {work}.",
+        *([f"Read: {plan.source.reading}."] if plan.source.reading else []),
+        f"{len(data.classes):,} classes: {splits}.",
+        f"Training images by class: {by_class}.{advice}",
+        f"{network} at {width}×{height} on {where}: {work}.",
     ]
 
 
 def _some(items: Sequence[Any], name: Callable[[Any], str]) -> str:
-    return ", ".join(map(name, items[:_NAMED])) + ", ..." * (len(items) > _NAMED)
+    return ", ".join([*map(name, items[:_NAMED]), *(["..."] if len(items) > _NAMED else [])])

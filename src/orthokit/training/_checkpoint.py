@@ -3,18 +3,22 @@
 import io
 import pickle
 import time
+import zipfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils import serialization
 
-from orthokit._core.errors import InputError
+from orthokit._core.errors import Damaged, InputError
 from orthokit._core.files import replace_files
+from orthokit._core.hardware import is_out_of_memory
+from orthokit.inference import load_weights_
 from orthokit.training._loop import TrainState
 
-_VERSION = 1
+_VERSION = 2
 # However slow the disk, saving takes no more of a run's time than this.
 _SAVING_SHARE = 0.05
 
@@ -32,7 +36,7 @@ class Checkpointer:
     def restore(self, model: nn.Module) -> TrainState:
         """Give the model its saved weights, if there are any, and return how far it had come."""
         if self.started:
-            model.load_state_dict(self._state.pop("model"))
+            load_weights_(model, self._state.pop("model"))
         return TrainState(**self._state.pop("progress", {}))
 
     def begin(self) -> None:
@@ -57,19 +61,31 @@ class Checkpointer:
     def _write(self, contents: dict[str, Any]) -> None:
         if self._path is not None:
             # Through a buffer, so that a full disk is an OSError that names the file.
-            torch.save(self._state | contents | {"version": _VERSION}, buffer := io.BytesIO())
+            with serialization.config.patch({"save.compute_crc32": True}):  # type: ignore[attr-defined]
+                torch.save(self._state | contents | {"version": _VERSION}, buffer := io.BytesIO())
             replace_files({self._path: buffer.getbuffer()})
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
     """Read a saved state. Only tensors and plain values are accepted, never code."""
     try:
+        with zipfile.ZipFile(path) as archive:  # torch writes a checksum for each part, and reads none.
+            if part := archive.testzip():
+                raise zipfile.BadZipFile(part)
         state = torch.load(path, "cpu", weights_only=True)
         version = state["version"]
-    except (RuntimeError, OSError, EOFError, KeyError, TypeError, pickle.UnpicklingError) as error:
-        raise InputError(
-            f"{path} is damaged. Pass --overwrite instead of --resume, to start again."
-        ) from error
+    except (
+        RuntimeError,
+        ValueError,
+        EOFError,
+        KeyError,
+        TypeError,
+        zipfile.BadZipFile,
+        pickle.UnpicklingError,
+    ) as error:
+        if is_out_of_memory(error):
+            raise
+        raise Damaged(path, "Pass --overwrite instead of --resume, to start again.") from error
     if version > _VERSION:
         raise InputError(f"{path} was written by a newer orthokit. Upgrade to resume it.")
     return state

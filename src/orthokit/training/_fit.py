@@ -1,10 +1,8 @@
 """One run in memory: start a model, train it and test it."""
 
-import dataclasses
 import inspect
 import time
-from dataclasses import dataclass
-from typing import Any
+from contextlib import nullcontext
 
 import torch
 from torch import nn
@@ -12,59 +10,57 @@ from torch import nn
 from orthokit import init
 from orthokit._core.isolation import seeded
 from orthokit._core.registry import INITIALISERS, lookup
-from orthokit.config.run_config import ModelSpec
 from orthokit.heads import CodeEnsemble, head_kind
-from orthokit.inference import Evaluation, Scorer
+from orthokit.inference import Evaluation, Scorer, place_, with_heads, without_tf32
 from orthokit.models import build
 from orthokit.training._checkpoint import Checkpointer
-from orthokit.training._evaluate import calibrate_, evaluate
-from orthokit.training._loop import Row, TrainState, fit
+from orthokit.training._evaluate import calibrate, evaluate, fit_detector
+from orthokit.training._frozen import fit_frozen
+from orthokit.training._loop import TrainState, fit
 from orthokit.training._plan import Plan
+from orthokit.training._result import TrainResult
 
 # A head that no training follows is fitted to this many images at most.
 _MOST_FITTED = 50_000
 
 
-@dataclass(frozen=True)
-class TrainResult:
-    """A trained model and its record."""
-
-    model: nn.Module
-    metrics: dict[str, Any]
-    history: list[Row]
-    test: Evaluation
-    spec: ModelSpec
-    """The plan's, with the temperature that was fitted."""
-
-
 def run_experiment(
-    plan: Plan, model: nn.Module | None = None, checkpointer: Checkpointer | None = None
+    plan: Plan,
+    model: nn.Module | None = None,
+    checkpointer: Checkpointer | None = None,
+    *,
+    to_ship: bool = False,
 ) -> TrainResult:
-    """Train and test the plan's model, or another that takes the same input."""
-    model, progress = train_model(plan, model, checkpointer)
-    data, scorer = plan.data, Scorer(model, plan.config.spec)
+    """Train and test the plan's model, or another that takes the same input.
+
+    A model ``to_ship`` gets a detector of unknown images, and is calibrated even with no validation split.
+    """
+    if plan.frozen:
+        return fit_frozen(plan, model)
+    model, state = train_model(plan, model, checkpointer)
+    data, world, detector, val = plan.data, plan.world, None, Evaluation.cat([])
+    spec = with_heads(plan.config.spec, model) if to_ship else plan.config.spec
     # In float32, as a loaded model predicts.
-    val, test = calibrate_(scorer, data.val, plan.world), evaluate(scorer, data.test, plan.world)
-    figures, check = test.metrics(), val.metrics() if data.val else {}
-    metrics = {
-        "test_accuracy": figures["accuracy"],
-        "balanced_test_accuracy": figures["balanced_accuracy"],
-        "calibration_error": figures["calibration_error"],
-        "validation_accuracy": check.get("accuracy"),
-        "validation_calibration_error": check.get("calibration_error"),
-        "seconds": progress.seconds,
-        "kept_epoch": progress.kept_epoch,
-        "images": {"train": len(data.train), "val": len(data.val), "test": len(data.test)},
-        "test_images_in_training": len(data.leaks()),
-        "unreadable_images": len(data.unreadable),
-        "classes": data.classes,
-    }
+    if held_out := data.val or (to_ship and data.test):
+        spec, some, scores = calibrate(model, spec, held_out, world)
+        detector = fit_detector(model, spec, data.train, scores, world) if to_ship else None
+        if len(some) == len(data.val):
+            unknown = None if detector is None else detector(scores.features, scores.frames)
+            val = Evaluation.of(scores._replace(unknown=unknown), some.labels)
+    scorer = Scorer(model, spec, detector, radii=True)
+    if len(val.labels) < len(data.val):
+        val = evaluate(scorer, data.val, world)
     return TrainResult(
-        model,
-        metrics,
-        progress.history,
-        test,
-        dataclasses.replace(plan.config.spec, temperature=scorer.temperature),
+        model=model,
+        spec=spec,
+        data=data,
+        test=evaluate(scorer, data.test, world),
+        val=val,
+        seconds=state.seconds,
+        history=state.history,
+        kept_epoch=state.kept_epoch,
+        detector=detector,
+        calibrated_on_test=to_ship and not data.val,
     )
 
 
@@ -76,20 +72,24 @@ def train_model(
     with seeded(plan.config.seed, device), torch.enable_grad():
         if model is None:
             model = build(
-                plan.config.spec.architecture, pretrained=plan.config.pretrained and not checkpointer.started
+                plan.config.spec.architecture,
+                pretrained=plan.config.pretrained and not checkpointer.started,
+                factory=plan.user.model,
             )
-        model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        progress = checkpointer.restore(model)
+        place_(model, plan.config.spec, device)
+        state = checkpointer.restore(model)
         members = list(model.members) if isinstance(model, CodeEnsemble) else [model]
-        for number in range(progress.member, len(members)):
-            if number > progress.member:
-                progress = TrainState(number, 0, progress.seconds, progress.history, progress.kept_epoch)
-            if progress.step == 0:
+        for number in range(state.member, len(members)):
+            if number > state.member:
+                state = TrainState(number, 0, state.seconds, state.history, state.kept_epoch)
+            if state.step == 0:
                 start = time.perf_counter()
                 _initialise(members[number], plan, hash((plan.config.seed, number)) % 2**63)
-                progress.seconds += time.perf_counter() - start
-            fit(members[number], plan, progress, lambda get: checkpointer.maybe_save(model, get))
-    return model.eval(), progress
+                state.seconds += time.perf_counter() - start
+            if plan.config.epochs:
+                with without_tf32(device) if plan.config.precision == "float32" else nullcontext():
+                    fit(members[number], plan, state, lambda get: checkpointer.maybe_save(model, get))
+    return model.eval(), state
 
 
 def _initialise(model: nn.Module, plan: Plan, seed: int) -> None:
@@ -102,4 +102,10 @@ def _initialise(model: nn.Module, plan: Plan, seed: int) -> None:
         )
         initialiser(model, seed=seed, **{name: offered[name] for name in offered.keys() & taken})
     elif config.init != "default" and head_kind(config.spec.architecture.head).fittable:
-        init.fit_head_(model, data, samples=5000 if config.epochs else _MOST_FITTED, seed=seed)
+        init.fit_head_(
+            model,
+            data,
+            samples=5000 if config.epochs else _MOST_FITTED,
+            balance=config.settings["balance"],
+            seed=seed,
+        )

@@ -11,14 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from orthokit._core.cuda_graph import GraphedFunction
 from orthokit._core.errors import Diverged, InputError
 from orthokit._core.isolation import hold_statistics, reseed
 from orthokit._core.progress import progress_bar
 from orthokit.data import Split, batch_count, epoch_draws, read_ahead
-from orthokit.inference import Scorer
+from orthokit.inference import Evaluation, Scorer, class_weights
 from orthokit.training._evaluate import evaluate
-from orthokit.training._graph import Replayed
-from orthokit.training._optimizers import lr_scales
+from orthokit.training._optimizers import lr_scale
 from orthokit.training._plan import Plan
 from orthokit.training._step import Step
 
@@ -52,16 +52,24 @@ def fit(model: nn.Module, plan: Plan, state: TrainState, maybe_save: MaybeSave) 
     step = Step(model, plan, _gradient_weight(plan, per_epoch))
     if state.optimizers is not None:
         step.restore(state.optimizers)
-    run = Replayed(step, device) if config.graph and device.type == "cuda" and world.world_size == 1 else step
+    # A user's transform may draw its random numbers in Python, and a graph would repeat the first draw.
+    graphed = config.graph and device.type == "cuda" and world.world_size == 1 and not plan.user.transform
+    run = GraphedFunction(step, device) if graphed else step
     scorer = Scorer(model, dataclasses.replace(config.spec, views=1))
     state.loss_sum, origin = state.loss_sum.to(device), time.perf_counter() - state.seconds
 
-    def validate(epoch: int) -> Tensor:
-        with torch.autocast(device.type, torch.bfloat16, config.precision == "bfloat16"):
-            correct = evaluate(scorer, plan.data.val, world).correct
-        if len(correct) and config.keep != "last" and (not state.best or correct.sum() > state.best[1].sum()):
-            state.best = epoch, correct, copy.deepcopy(model.state_dict())
-        return correct
+    def validate(epoch: int) -> Evaluation:
+        val = evaluate(scorer, plan.data.val, world, use_bfloat16=config.precision == "bfloat16")
+        if (
+            plan.data.val
+            and config.keep != "last"
+            and (not state.best or credit(val).sum() > state.best[1].sum())
+        ):
+            state.best = epoch, credit(val), copy.deepcopy(model.state_dict())
+        return val
+
+    def credit(val: Evaluation) -> Tensor:
+        return val.correct * class_weights(val.labels) if config.settings["balance"] else val.correct
 
     def checked() -> TrainState:
         if not (state.loss_sum + nn.utils.get_total_norm(model.parameters())).isfinite():
@@ -69,41 +77,47 @@ def fit(model: nn.Module, plan: Plan, state: TrainState, maybe_save: MaybeSave) 
                 f"Training diverged in epoch {math.ceil(state.step / per_epoch)}. "
                 f"Use a --rate below {config.lr:g}{', or a lower --strength' if config.penalty else ''}."
             )
-        return dataclasses.replace(state, optimizers=step.state(), seconds=time.perf_counter() - origin)
+        return dataclasses.replace(state, optimizers=[step.state()], seconds=time.perf_counter() - origin)
+
+    def end_epoch(epoch: int, done: Tensor) -> Evaluation:
+        checked()  # Reading the loss only once an epoch keeps a GPU busy.
+        loss = sum(world.all_gather(state.loss_sum.item())) / (world.world_size * per_epoch)
+        val = validate(epoch)
+        row: Row = {"member": state.member + 1} if config.spec.architecture.members > 1 else {}
+        row |= {"epoch": epoch, "loss": loss, "validation_accuracy": val.accuracy}
+        row["seconds"] = time.perf_counter() - origin
+        row["validation_loss"] = val.loss.mean().item() if len(val.loss) else None
+        row["lr"] = config.lr * lr_scale(config, done).item()
+        state.history.append(row)
+        state.loss_sum.zero_()
+        for callback in plan.user.callbacks if world.is_primary else ():
+            callback(dict(row))
+        return val
 
     model.train()
     if config.pretrained:
         # Small batches' statistics would move every feature from under the fitted head.
         hold_statistics(model)
-        if state.step == 0 < steps:  # That head may be better than anything that training makes of it.
+        if state.step == 0:  # That head may be better than anything that training makes of it.
             validate(0)
-    with progress_bar("Training", steps - state.step, show=plan.config.progress) as advance:
+    last = None
+    with progress_bar("Training", steps - state.step, show=config.progress) as advance:
         for epoch in range(state.step // per_epoch + 1, config.epochs + 1):
             draws = epoch_draws(len(train), config.batch_size, seed, epoch, train.rows.device)
             draws = world.shard(draws[state.step % per_epoch :], 1)
-            scales = lr_scales(config, torch.arange(state.step, epoch * per_epoch, device=device), steps)
-            for (pixels, labels, moves), lr_scale in zip(_batches(train, draws, device), scales, strict=True):
-                reseed(hash((seed, state.step, world.rank)), device)  # For dropout.
-                state.loss_sum += run(pixels, labels, moves, lr_scale)
+            fractions = (torch.arange(state.step, epoch * per_epoch, device=device) + 0.5) / steps
+            for (pixels, labels, moves), done in zip(_batches(train, draws, device), fractions, strict=True):
+                reseed(hash((seed, state.step, world.rank)), device)  # For dropout and transforms.
+                state.loss_sum += run(pixels, labels, moves, done)
                 state.step += 1
                 advance()
                 if state.step % per_epoch == 0:
-                    # Reading the loss only once an epoch keeps a GPU busy.
-                    checked()
-                    loss = sum(world.all_gather(state.loss_sum.item())) / (world.world_size * per_epoch)
-                    correct = validate(epoch)
-                    accuracy = correct.double().mean().item() if len(correct) else None
-                    row = {"epoch": epoch, "loss": loss, "validation_accuracy": accuracy}
-                    row["seconds"] = time.perf_counter() - origin
-                    state.history.append(
-                        {"member": state.member + 1} | row if config.spec.architecture.members > 1 else row
-                    )
-                    state.loss_sum.zero_()
+                    last = end_epoch(epoch, done)
                 maybe_save(checked)
     kept = config.epochs
-    if best := state.best:
-        last = validate(kept) if best[0] != kept else best[1]
-        if config.keep == "best" or is_clearly_better(best[1], last):
+    if (best := state.best) and best[0] != kept:
+        last = validate(kept) if last is None else last
+        if config.keep == "best" or is_clearly_better(best[1], credit(last)):
             kept = best[0]
             model.load_state_dict(best[2])
     model.zero_grad()
@@ -112,8 +126,8 @@ def fit(model: nn.Module, plan: Plan, state: TrainState, maybe_save: MaybeSave) 
 
 def is_clearly_better(correct: Tensor, other_correct: Tensor) -> bool:
     """Return whether one model beats another on the same images by over two standard errors (McNemar)."""
-    lead, disagreements = int(correct.sum() - other_correct.sum()), int((correct != other_correct).sum())
-    return lead > 2 * math.sqrt(disagreements)
+    gaps = correct.double() - other_correct.double()
+    return bool(gaps.sum() > 2 * gaps.norm())
 
 
 def _batches(train: Split, draws: Tensor, device: torch.device) -> Iterator[list[Tensor]]:

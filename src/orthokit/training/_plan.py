@@ -9,15 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from orthokit._core.batches import OnDemand
 from orthokit._core.distributed import World
 from orthokit._core.errors import InputError
 from orthokit.config.backbone import Backbone, choose_backbone
-from orthokit.config.options import Options
-from orthokit.config.resolve import DataSummary, resolve
+from orthokit.config.options import STEP_SETTINGS, Options, flag
+from orthokit.config.resolve import DataSummary, fits_head_alone, resolve
 from orthokit.config.run_config import RunConfig
-from orthokit.data import Dataset, Source, Split, decode_splits, natural_format
+from orthokit.config.user_code import UserCode, require_user_code
+from orthokit.data import Dataset, Source, Split, check_not_signals, decode_splits, natural_format
 from orthokit.inference import Loader
-from orthokit.init import OnDemand
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,11 @@ class Plan:
     source: Source
     data: Dataset
     world: World
+    user: UserCode
+    frozen: bool = False
+    """Whether the run fits a linear head to a pretrained body's features, and takes no steps."""
+    legacy: bool = False
+    """Whether the data was decoded and cut as version 0.2 did, to finish what that started."""
 
     @functools.cached_property
     def config(self) -> RunConfig:
@@ -43,6 +49,17 @@ class Plan:
     def with_data(self, **splits: Any) -> "Plan":
         """Return the plan with other images in some splits."""
         return dataclasses.replace(self, data=dataclasses.replace(self.data, **splits))
+
+    def check_options(self) -> None:
+        """Refuse an option that would have no effect, as a run that ignored it would mislead."""
+        config, given = self.config, self._options.changed()
+        idle = () if config.epochs else (*STEP_SETTINGS, *(() if config.pretrained else ("balance",)))
+        unset = self.with_options(**{name: getattr(Options, name) for name in idle}).config.settings
+        for name in idle:
+            if name in given and given[name] != unset[name] and (name, given[name]) != ("penalty", "none"):
+                raise InputError(f"{flag(name)} has no effect with --epochs 0. Leave out one of them.")
+        if config.keep == "best" and not self.data.val:
+            raise InputError("--keep best needs validation images, and there are none.")
 
     def on_device(self) -> "Plan":
         """Return the plan with its training and validation images on its device, if they fit."""
@@ -60,25 +77,52 @@ class Plan:
         return OnDemand(lambda rows: normaliser(train.pixels(rows).to(device)), len(train)), train.labels
 
 
-def make_plan(source: Source, options: Options, world: World) -> Plan:
-    """Choose the backbone, and decode the data for it."""
+def make_plan(
+    source: Source,
+    options: Options,
+    world: World,
+    user: UserCode = UserCode(),  # noqa: B008
+    *,
+    backbone: Backbone | None = None,
+    legacy: bool = False,
+) -> Plan:
+    """Choose the backbone, and decode the data for it. ``legacy`` cuts it as version 0.2 did."""
+    require_user_code(options, user)
+    check_not_signals(source)
     if "train" not in source.parts:
         raise InputError(f"{source.name} has no training split, only {' and '.join(source.parts)}.")
     if options.validation is not None and "val" in source.parts:
         raise InputError(f"{source.name} has its own validation split. Leave --validation unset.")
     options = dataclasses.replace(options, progress=options.progress and world.is_primary)
-    natural = natural_format(source.parts["train"].images)
-    backbone = choose_backbone(options, dataclasses.replace(natural, white=source.white or natural.white))
+    if backbone is None:
+        natural = natural_format(source.parts["train"].images, legacy=legacy)
+        if source.white:
+            natural = dataclasses.replace(natural, white=source.white, array_range=None)
+        backbone = choose_backbone(options, natural, user.model)
+    class_size = options.share * len(source.parts["train"].labels) / len(source.classes)
+    frozen = fits_head_alone(options, backbone, class_size)
+    uses_all = frozen and not legacy  # Its score is cross-validated, and it has no epoch to choose.
     data = decode_splits(
         source,
         backbone.pixels,
-        validation=options.validation,
+        validation=0 if uses_all and options.validation is None else options.validation,
+        cut_test=not uses_all,
         skip_unreadable=options.skip_unreadable,
         progress=options.progress,
+        legacy=legacy,
     )
     data = dataclasses.replace(data, train=data.train.share(options.share))
     backbone = backbone._replace(normalisation=backbone.normalisation or _statistics(data.train))
-    return Plan(options, backbone, source, data, world)
+    return Plan(
+        dataclasses.replace(options, epochs=0) if frozen else options,
+        backbone,
+        source,
+        data,
+        world,
+        user,
+        frozen,
+        legacy,
+    )
 
 
 def _statistics(train: Split) -> tuple[list[float], list[float]]:

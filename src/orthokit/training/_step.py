@@ -6,57 +6,83 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from orthokit._core.errors import InputError
+from orthokit.data import photo_augmentation
 from orthokit.heads import head_kind
 from orthokit.models import NETWORKS
 from orthokit.penalties import OrthogonalityPenalty
-from orthokit.training._optimizers import make_optimizers
+from orthokit.training._optimizers import lr_scale, make_optimizer
 from orthokit.training._plan import Plan
 
 
 class Step:
-    """``step(pixels, labels, draws, lr_scale)`` trains on a batch and returns its loss.
+    """``step(pixels, labels, draws, done)`` trains on a batch and returns its loss.
 
-    ``weight`` makes the mean of the processes' gradients that of the whole batch, when their parts differ.
+    ``done`` is the fraction of the run that is done. ``weight`` makes the mean of the processes' gradients
+    that of the whole batch, when their shards differ in size.
     """
 
     def __init__(self, model: nn.Module, plan: Plan, weight: float) -> None:
-        config, self._device = plan.config, plan.world.device
-        self._model, self._weight, self._use_bfloat16 = model, weight, config.precision == "bfloat16"
-        self._normaliser, self._augmentation = config.spec.normaliser().to(self._device), config.augmentation
+        config, device = plan.config, plan.world.device
+        self._config, self._model, self._weight = config, model, weight
+        self._normaliser = config.spec.normaliser().to(device)
         self._blank = -self._normaliser.shift / self._normaliser.scale
-        counts = plan.data.train.labels.bincount().to(self._device)
+        self._transforms = [f for f in (config.augment and photo_augmentation, plan.user.transform) if f]
+        counts = plan.data.train.labels.bincount(minlength=len(plan.data.classes)).to(device)
         self._criterion = head_kind(config.spec.architecture.head).criterion(model, counts, config.settings)
+        example = self._normaliser(plan.data.train.pixels(slice(2)).to(device))
         self._penalty = OrthogonalityPenalty(model, **config.penalty) if config.penalty else None
-        self._optimizers = make_optimizers(model, config, len(plan.data.classes))
-        self._lrs = [group["lr"] for optimizer in self._optimizers for group in optimizer.param_groups]
-        self._peaks = torch.stack(self._lrs)
+        self._lr = torch.tensor(config.lr, device=device)
+        self._optimizer = make_optimizer(model, config, self._lr, example)
         if plan.world.world_size > 1:
-            ours = plan.config.spec.architecture.name in NETWORKS  # Others may have layers that go unused.
+            ours = config.spec.architecture.name in NETWORKS  # Others may have layers that go unused.
             self._model = DistributedDataParallel(model, find_unused_parameters=not ours)
         self._forward = torch.compile(Step._loss, dynamic=False) if config.compile else Step._loss
 
-    def __call__(self, pixels: Tensor, labels: Tensor, draws: Tensor, lr_scale: Tensor) -> Tensor:
-        torch._foreach_copy_(self._lrs, (self._peaks * lr_scale).unbind())
+    def __call__(self, pixels: Tensor, labels: Tensor, draws: Tensor, done: Tensor) -> Tensor:
+        self._lr.copy_(self._config.lr * lr_scale(self._config, done))
         self._model.zero_grad()
-        with torch.autocast(self._device.type, torch.bfloat16, self._use_bfloat16, cache_enabled=False):
+        if self._transforms:  # They are left out of compilation, as a user's may be any Python.
+            pixels = self._transformed(self._config.augmentation.apply(pixels, draws, self._blank))
+        use_bfloat16 = self._config.precision == "bfloat16"
+        with torch.autocast(pixels.device.type, torch.bfloat16, use_bfloat16, cache_enabled=False):
             loss = self._forward(self, pixels, labels, draws)
             total = loss if self._penalty is None else loss + self._penalty()
         total.backward()
-        for optimizer in self._optimizers:
-            optimizer.step()
+        self._optimizer.step()
         return loss.detach()
 
-    def state(self) -> list[Any]:
-        """Return what the optimisers remember."""
-        return [optimizer.state_dict()["state"] for optimizer in self._optimizers]
+    def state(self) -> dict[int, Any]:
+        """Return what the optimiser remembers of each parameter."""
+        return self._optimizer.state_dict()["state"]
 
-    def restore(self, states: list[Any]) -> None:
-        """Take up what :meth:`state` returned."""
-        for optimizer, state in zip(self._optimizers, states, strict=True):
-            groups = optimizer.param_groups
-            optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
-            optimizer.param_groups = groups  # Loading copied the rates that we write to.
+    def restore(self, states: list[dict[int, Any]]) -> None:
+        """Take up what :meth:`state` returned. A checkpoint of version 1 has Muon's apart, as a second."""
+        state, groups = dict(states[0]), self._optimizer.param_groups
+        start = sum(len(group["params"]) for group in groups[:-1])
+        for index, old in states[1].items() if states[1:] else ():
+            state[start + index] = {"momentum_buffer": old["average"]}
+        self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": state})
+        self._optimizer.param_groups = groups  # Loading copied the tensor that we write the schedule to.
+
+    def _transformed(self, pixels: Tensor) -> Tensor:
+        white = 255 if self._config.spec.pixels.white else 1
+        images = pixels.movedim(3, 1).contiguous() / white
+        for transform in self._transforms:
+            images = _checked(transform(images), images.shape)
+        return images.movedim(1, 3).contiguous() * white
 
     def _loss(self, pixels: Tensor, labels: Tensor, draws: Tensor) -> Tensor:
-        inputs = self._normaliser(self._augmentation.apply(pixels, draws, self._blank))
-        return self._weight * self._criterion(self._model(inputs), labels)
+        if not self._transforms:
+            pixels = self._config.augmentation.apply(pixels, draws, self._blank)
+        return self._weight * self._criterion(self._model(self._normaliser(pixels)), labels)
+
+
+def _checked(images: Any, shape: torch.Size) -> Tensor:
+    is_batch = isinstance(images, Tensor) and images.is_floating_point() and images.ndim == 4
+    if not (is_batch and images.shape[:2] == shape[:2]):
+        found = (
+            f"{images.dtype} {list(images.shape)}" if isinstance(images, Tensor) else type(images).__name__
+        )
+        raise InputError(f"transform must map a float batch {list(shape)} to another, and gave {found}.")
+    return images

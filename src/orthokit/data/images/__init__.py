@@ -13,38 +13,6 @@ from orthokit.data.images._format import (
     value_range,
 )
 from orthokit.data.images._hashes import fingerprints, hashes
+from orthokit.data.images._photo_augmentation import photo_augmentation
 from orthokit.data.images._pixels import Chunk, file_chunks, pixel_chunks, resized, shared_tensor, to_pixels
 from orthokit.data.images._store import Stored, gathered, spool, store
-
-__all__ = [
-    "Augmentation",
-    "Chunk",
-    "Failure",
-    "ImageInput",
-    "Images",
-    "Normaliser",
-    "PixelFormat",
-    "Stored",
-    "as_seen",
-    "batch_count",
-    "channels_last",
-    "epoch_draws",
-    "export_input",
-    "file_chunks",
-    "fingerprints",
-    "gathered",
-    "hashes",
-    "input_description",
-    "median_format",
-    "natural_format",
-    "pixel_chunks",
-    "read_ahead",
-    "resized",
-    "shared_tensor",
-    "spool",
-    "store",
-    "to_pixels",
-    "unreadable_error",
-    "upright_shape",
-    "value_range",
-]

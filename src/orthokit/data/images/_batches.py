@@ -14,20 +14,24 @@ Item = TypeVar("Item")
 
 
 class Normaliser(nn.Module):
-    """Turn pixels into a model's input: float32, channels-last, standardised, and enlarged to ``size``."""
+    """Turn pixels into a model's input: float32, standardised, and enlarged to ``size``."""
 
     scale: Tensor
     shift: Tensor
 
-    def __init__(self, mean: Sequence[float], std: Sequence[float], size: Sequence[int]) -> None:
+    def __init__(
+        self, mean: Sequence[float], std: Sequence[float], size: Sequence[int], channels_last: bool = True
+    ) -> None:
         super().__init__()
-        self.size = tuple(size)
+        self.size, self.channels_last = tuple(size), channels_last
         self.register_buffer("scale", 1 / (255 * torch.tensor(std)))
         self.register_buffer("shift", -torch.tensor(mean) / torch.tensor(std))
 
     def forward(self, pixels: Tensor) -> Tensor:
         inputs = torch.addcmul(self.shift, pixels.float(), self.scale).movedim(3, 1)
-        return inputs if inputs.shape[2:] == self.size else interpolate(inputs, self.size, mode="bilinear")
+        if inputs.shape[2:] != self.size:
+            inputs = interpolate(inputs, self.size, mode="bilinear")
+        return inputs if self.channels_last else inputs.clone(memory_format=torch.contiguous_format)
 
 
 class Augmentation(NamedTuple):
@@ -67,20 +71,20 @@ def batch_count(count: int, batch_size: int) -> int:
 def epoch_draws(count: int, batch_size: int, seed: int, epoch: int, device: torch.device) -> Tensor:
     """Return ``(batches, size, 6)`` numbers: each image's position, whether to mirror it, and four at random.
 
-    They depend on nothing else, so a resumed run, or one shared among processes, sees the same images.
+    They do not depend on the device, so a resumed run, or one shared among processes, sees the same images.
     Batches have one size, for which a few images come twice. An image is mirrored in every other epoch,
     which repeats less than a coin would (the idea is from Keller Jordan's cifar10-airbench).
     """
 
     def generator(*key: int) -> torch.Generator:
-        return torch.Generator(device).manual_seed(int(np.random.SeedSequence(key).generate_state(1)[0]))
+        return torch.Generator().manual_seed(int(np.random.SeedSequence(key).generate_state(1)[0]))
 
     batches, random = batch_count(count, batch_size), generator(seed, 1, epoch)
-    order = torch.randperm(count, generator=random, device=device)
+    order = torch.randperm(count, generator=random, device="cpu")
     order = torch.cat([order, order[: -count % batches]])
-    mirrored = (torch.randint(2, (count,), generator=generator(seed), device=device)[order] + epoch) % 2
-    moves = torch.randint(2**24, (len(order), 4), generator=random, device=device)
-    return torch.column_stack([order, mirrored, moves]).view(batches, -1, 6)
+    mirrored = (torch.randint(2, (count,), generator=generator(seed), device="cpu")[order] + epoch) % 2
+    moves = torch.randint(2**24, (len(order), 4), generator=random, device="cpu")
+    return torch.column_stack([order, mirrored, moves]).view(batches, -1, 6).to(device)
 
 
 def read_ahead(items: Iterator[Item]) -> Iterator[Item]:

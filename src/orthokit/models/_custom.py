@@ -1,0 +1,68 @@
+"""A user's own network: a module, or a function in a file that makes one."""
+
+import copy
+import runpy
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+from orthokit._core.errors import InputError
+from orthokit.models._zoo import IMAGENET, ZooEntry
+
+CUSTOM = "custom"
+"""What a model file calls such a network. The file never names code to run."""
+Factory = Callable[[], nn.Module]
+
+
+def names_code(name: Any) -> bool:
+    """Return whether a name has the form ``file.py:function``, or lacks only the function."""
+    return isinstance(name, str) and (name.endswith(".py") or name.rpartition(":")[0].endswith(".py"))
+
+
+def load_object(name: str) -> Any:
+    """Run the file of ``file.py:name``, and return what it calls by that name."""
+    file, _, attribute = name.rpartition(":")
+    if name.endswith(".py") or not (path := Path(file).expanduser()).is_file():
+        raise InputError(f"{name} must be file.py:function, with a file that exists.")
+    sys.path.insert(0, folder := str(path.parent))  # As Python does for a script.
+    try:
+        namespace = runpy.run_path(str(path))
+    finally:
+        sys.path.remove(folder)
+    if attribute not in namespace:
+        raise InputError(f"{file} defines no {attribute!r}.")
+    return namespace[attribute]
+
+
+def model_factory(model: Any) -> Factory:
+    """Return a function that makes the network anew. A module is copied, and so never changed."""
+    made = load_object(model) if names_code(model) else model
+
+    def make() -> nn.Module:
+        module = made() if callable(made) and not isinstance(made, nn.Module) else made
+        if not isinstance(module, nn.Module):
+            raise InputError(f"{model} must be a module, or make one when called with no arguments.")
+        module = getattr(module, "_orig_mod", module)  # What torch.compile wraps.
+        return copy.deepcopy(module).to("cpu").float()
+
+    return make
+
+
+def custom_entry(model: nn.Module) -> tuple[ZooEntry, int | None]:
+    """Return the input that a network is likely to want, and its channels if it starts with a convolution.
+
+    It counts as pretrained if a normalisation layer has learnt a scale, as a fresh one's is constant.
+    """
+    scales = (getattr(m, "weight", None) for m in model.modules() if "Norm" in type(m).__name__)
+    trained = any(s is not None and not is_lazy(s) and bool((s != s.flatten()[0]).any()) for s in scales)
+    config = getattr(model, "pretrained_cfg", {})  # timm's.
+    mean, std = config.get("mean", IMAGENET[0]), config.get("std", IMAGENET[1])
+    entry = ZooEntry(
+        config.get("input_size", [224])[-1], config.get("fixed_input_size", False), mean, std, trained
+    )
+    stem = next((module for module in model.modules() if isinstance(module, nn.Conv2d)), None)
+    return entry, stem.in_channels if stem is not None and stem.in_channels in (1, 3) else None

@@ -1,10 +1,12 @@
 from . import analysis as analysis
 from . import codes as codes
 from . import init as init
+from . import nn as nn
 from . import report as report
 from ._core.errors import InputError as InputError
 from .analysis import operator_norm as operator_norm
 from .analysis import singular_values as singular_values
+from .certificates import CertifiedLoss as CertifiedLoss
 from .certificates import CertifiedModel as CertifiedModel
 from .certificates import certify as certify
 from .certificates import lipschitz_bound as lipschitz_bound

@@ -2,5 +2,6 @@
 
 from orthokit.certificates._bounds import lipschitz_bound, norm_bound
 from orthokit.certificates._certify import CertifiedModel, certify
+from orthokit.certificates._loss import CertifiedLoss
 
-__all__ = ["CertifiedModel", "certify", "lipschitz_bound", "norm_bound"]
+__all__ = ["CertifiedLoss", "CertifiedModel", "certify", "lipschitz_bound", "norm_bound"]

@@ -63,9 +63,8 @@ def offered(data, **options):
     sources = {}
     for meaning, command in re.findall(r"^  (.*?): orthokit train (.*)", str(refusal.value), re.MULTILINE):
         path, *flags = shlex.split(command)
-        if not meaning.startswith("Or, if the classes are known"):
-            names = [flag.removeprefix("--").replace("-", "_") for flag in flags[::2]]
-            sources[meaning] = open_source(path, **dict(zip(names, flags[1::2], strict=True)))
+        names = [flag.removeprefix("--").replace("-", "_") for flag in flags[::2]]
+        sources[meaning] = open_source(path, **dict(zip(names, flags[1::2], strict=True)))
     return sources
 
 
@@ -128,7 +127,7 @@ READ = {
     "doubled split folders": (
         ["seg_train/seg_train/{c}/{i}.png", "seg_test/seg_test/{c}/{i}.png", "seg_pred/seg_pred/{i}.png"],
         TWO,
-        "seg_pred/seg_pred/",
+        "12, in seg_pred/",
     ),
     "sets": (["training_set/{c}/{i}.png", "test_set/{c}/{i}.png"], TWO, "given splits: train, test"),
     "run-together splits": (
@@ -216,7 +215,7 @@ READ = {
             },
         ],
         {"train": 12, "val": 12},
-        "test/images/",
+        "12, in test/",
     ),
     "a table for the test split": (
         [
@@ -322,6 +321,32 @@ READ = {
         {"train": 12, "test": 2},
         "'dog' and 'Dog'",
     ),
+    "a test folder within itself": (
+        ["signs_train/signs_train/{c}/{i}.png", "signs_test/signs_test/{i}.png"],
+        ALL,
+        "12, in signs_test/",
+    ),
+    "test images in batches": (["train/{c}/{i}.png", "test/batch{half}/{i}.png"], ALL, "12, in test/"),
+    "two copies of a table's images": (
+        [
+            {f"{top}_images_{i % 2}/a{i}.png": str(i) for i in range(12) for top in "ab"},
+            {"t.csv": table("id,label", "a{i},{c}")},
+        ],
+        ALL,
+        "12, in b_images_0/, b_images_1/",
+    ),
+    "lists that leave some out": (
+        [
+            "{c}/{i}.png",
+            {
+                "TrainImages.txt": table("", "{c}/{i}.png", range(7)),
+                "TestImages.txt": table("", "{c}/{i}.png", range(9, 12)),
+            },
+        ],
+        SPLIT,
+        "taken as training images: 2",
+    ),
+    "folders within classes": (["{c}/{c}{half}/{i}.png"], ALL, "--labels subfolders"),
     "a space after a folder": (["{c}/{i}.png", {"fox /14.png": ""}], {"train": 13}, "one class"),
 }
 
@@ -423,6 +448,8 @@ def test_odd_labels_are_named(tmp_path):
     write(tmp_path, {"t.csv": table("path,label", "{i}.png,{c}").replace("fox", "NA")})
     source = open_source(tmp_path / "t.csv")
     assert (source.classes[0], "'NA' is taken as a class" in source.reading) == ("NA", True)
+    write(tmp_path, {"t.csv": table("path,label", "{i}.png,{c}").replace("fox", "cat dog")})
+    assert "'cat dog' is taken as one class" in open_source(tmp_path / "t.csv").reading
 
 
 @pytest.mark.parametrize(
@@ -469,7 +496,7 @@ REFUSED = {
     ),
     "two image columns": (
         ["a{i}.png", "b{i}.png", {"t.csv": table("left,right,label", "a{i}.png,b{i}.png,{c}")}],
-        [CLASSES] * 2,
+        [CLASSES, CLASSES, ["a", "b"]],
     ),
     "two split columns": (
         ["{i}.png", {"t.csv": table("file,label,a,is_valid", "{i}.png,{c},{split},{half}")}],
@@ -501,7 +528,7 @@ REFUSED = {
     ),
     "two sizes of each image": (
         ["small/a{i}.png", "large/a{i}.png", {"t.csv": table("id,label", "a{i},{c}")}],
-        [CLASSES] * 2,
+        [CLASSES, CLASSES, ["large", "small"]],
     ),
     "a table against the folders": (
         ["{c}/{i}.png", {"t.csv": table("file,label", "{c}/{i}.png,{c}").replace(",fox", ",dog")}],
@@ -524,6 +551,42 @@ REFUSED = {
         ["train/{c}/{i}.png", "test/{c}/{i}.png", "my extra/{half}/{i}.png"],
         [CLASSES, ["0", "1"]],
     ),
+    "two doubts at once": (
+        ["{i}.png", {"t.csv": table("file,class,category,a,is_valid", "{i}.png,{c},{half},{split},{half}")}],
+        [CLASSES, ["0", "1"]] * 3,
+    ),
+    "three tables": (
+        ["{i}.png", {f"{name}.csv": table("file,label", "{i}.png," + name + "{half}") for name in "abc"}],
+        [["a0", "a1"], ["c0", "c1"], ["b0", "b1"]],
+    ),
+    "a repository": (
+        [
+            "src/data/images/{i}.png",
+            {"doc/images/plan.png": "", "src/data/t.csv": table("", "images/{i}.png {c} {half}")},
+        ],
+        [CLASSES, ["0", "1"]],
+    ),
+    "one-hot or a number": (
+        ["{i}.png", {"t.csv": table("file,grade,cat,dog,fox", "{i}.png,{half}0,{hot}")}],
+        [["00", "10"], CLASSES],
+    ),
+    "folds": (
+        [
+            "{c}/{i}.png",
+            {
+                f"lists/{split}{fold}.txt": table("", "{c}/{i}.png", range((fold + side) % 2, 12, 2))
+                for fold in (1, 2)
+                for side, split in enumerate(("train", "test"))
+            },
+        ],
+        [CLASSES] * 2,
+    ),
+    "a broken table beside names": (
+        ["images/{c}_{i}.png", {"list.txt": table("image label\n#1 comment", "{c}_{i} {k}")}],
+        [CLASSES],
+    ),
+    "numbered parts": (["skin_images_part_{half}/{i}.png"], [["skin_images_part_0", "skin_images_part_1"]]),
+    "trees of different depths": (["a/{c}/{i}.png", "b/x/{c}/{i}.png"], [CLASSES] * 3 + [["a", "b"]]),
     "another tree inside": (["{c}/{i}.png", "more/{c}/new{i}.png"], [CLASSES] * 2),
 }
 
@@ -535,6 +598,18 @@ def test_each_plausible_reading_gets_a_command_that_works(tmp_path, case):
     assert [source.classes for source in sources] == readings
     contents = {(*s.classes, *((name, *part.images) for name, part in s.parts.items())) for s in sources}
     assert len(contents) == len(readings)
+
+
+def test_a_reading_with_a_fault_of_its_own_is_named_without_a_command(tmp_path):
+    write(tmp_path, "{i}.png", {"t.csv": table("file,class,category", "{i}.png,{c},{half}") + "0.png,dog,0"})
+    with pytest.raises(InputError, match=r"'class': not as it stands.*line 14"):
+        open_source(tmp_path)
+    assert [source.classes for source in offered(tmp_path).values()] == [["0", "1"]]
+
+
+def test_trees_that_are_read_as_one_keep_their_splits(tmp_path):
+    write(tmp_path, "a/train/{c}/{i}.png", "a/test/{c}/{i}.png", "b/x_train/{c}/{i}.png", "b/x_pred/{i}.png")
+    assert sizes(open_source(tmp_path, labels="subfolders")) == {"train": 24, "test": 12}
 
 
 def test_a_given_table_gets_commands_too(tmp_path):

@@ -1,12 +1,13 @@
 """Each image's class and split: what its path says, joined with what tables say."""
 
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from orthokit._core.errors import InputError
-from orthokit.data.readers.files import File, Layout, Request, plain_label, some
+from orthokit.data.readers.files import Doubt, File, Layout, Request, other_words, plain_label, some, split_in
 from orthokit.data.readers.tables import Row, Table
 
 
@@ -18,6 +19,25 @@ class Entries:
     tables: list[Table]
     """Those that were used."""
     notes: list[str]
+
+
+def check_one_fold(tables: list[Table], request: Request) -> None:
+    """Refuse tables that split the same images in several ways, as train1, test1, train2 and test2 do."""
+    by_name: dict[tuple[object, ...], list[Table]] = {}
+    for table in tables:
+        folder, name = table.file
+        if split_in(name):
+            by_name.setdefault((folder, *other_words(name), *re.findall(r"\d+", name)), []).append(table)
+    folds = [fold for fold in by_name.values() if len({split_in(table.file[1]) for table in fold}) > 1]
+    splits = [_listed_splits(fold) for fold in folds]
+    if any(splits[0].get(file, split) != split for other in splits[1:] for file, split in other.items()):
+        readings = {
+            f"By {some(table.name for table in fold)}": request.without(
+                table.name for other in folds if other is not fold for table in other
+            )
+            for fold in folds[:3]
+        }
+        raise Doubt(f"The tables in {request.data} split its images in {len(folds)} ways.", readings)
 
 
 def only_repeat_folders(tables: list[Table], layout: Layout, request: Request) -> bool:
@@ -35,7 +55,7 @@ def only_repeat_folders(tables: list[Table], layout: Layout, request: Request) -
     splits = {layout.splits.get(key) for key, _ in named}
     unlisted = sum(file not in named and layout.splits.get(file[0]) in splits for file in layout.labels)
     if listed & folders or unlisted > len(named) / 10 or not all(table.certain for table in tables):
-        raise request.refusal(
+        raise Doubt(
             f"The folders of {request.data} ({some(sorted(folders))}) and {tables[0].origin} of "
             f"{tables[0].name} ({some(sorted(listed))}) give its images different classes.",
             {"By the table": {"labels": tables[0].option}, "By the folders": {"labels": "folders"}},
@@ -65,9 +85,9 @@ def from_tables(tables: list[Table], layout: Layout, request: Request) -> Entrie
         labels |= rest
         notes[0] += f", and from {layout.origin}"
     elif rest and "train" not in covered:
-        raise request.refusal(
+        raise Doubt(
             f"No class in {labelling[0].name} is among {layout.origin}.",
-            {"Without the table": {"labels": "folders" if layout.by_folders else "filenames"}},
+            {"Without the table": {"labels": layout.option}},
         )
     if len({split for split, _ in labels}) == 1 and not layout.splits and not labelling[0].has_splits:
         labels = {("train", file): label for (_, file), label in labels.items()}  # As in valid_photos.csv.
@@ -80,13 +100,18 @@ def from_paths(layout: Layout, tables: list[Table], request: Request) -> Entries
     tables = [
         t for t in tables if any((row.group or row.split) and row.file in layout.labels for row in t.rows)
     ]
-    listed = {file: split for file, split in _listed_splits(tables).items() if split != "train"}
+    listed = _listed_splits(tables)
+    held = {file: split for file, split in listed.items() if split != "train"}
     labels = {
-        (listed.get(file) or layout.splits.get(file[0], "train"), file): label
+        (held.get(file) or layout.splits.get(file[0], "train"), file): label
         for file, label in layout.labels.items()
     }
     beside = f", with {some(table.name for table in tables)}" if tables else ""
     entries = Entries(labels, tables, [f"classes from {layout.origin}{beside}", *layout.notes])
+    if len(held) < len(listed) and (
+        count := sum(split == "train" and file not in listed for split, file in labels)
+    ):
+        entries.notes.append(f"images in no list, taken as training images: {count:,}")
     return entries if request.labels == "folders" else _respelt(entries, _folder_spelling)
 
 
@@ -104,7 +129,7 @@ def _agreed(tables: list[Table], request: Request) -> dict[File, tuple[Table, Ro
 
     def refusal(one: Table, other: Table, problem: str) -> InputError:
         pairs = ((one, other), (other, one))
-        return request.refusal(problem, {f"By {a.name}": request.without([b.name]) for a, b in pairs})
+        return Doubt(problem, {f"By {a.name}": request.without([b.name]) for a, b in pairs})
 
     first: dict[File, tuple[Table, Row]] = {}
     for table in tables:

@@ -2,12 +2,22 @@
 
 import dataclasses
 from collections.abc import Iterable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from orthokit._core.errors import InputError
-from orthokit.data.readers._entries import Entries, from_paths, from_tables, only_repeat_folders
+from orthokit.data.readers._doubts import read_or_offer
+from orthokit.data.readers._entries import (
+    Entries,
+    check_one_fold,
+    from_paths,
+    from_tables,
+    only_repeat_folders,
+)
 from orthokit.data.readers._source import Source, source_of_files
 from orthokit.data.readers.files import (
+    Doubt,
     File,
     Layout,
     Listing,
@@ -30,10 +40,13 @@ def read_download(path: Path, request: Request) -> Source:
     listing = list_download(path)
     if not listing.images:
         raise _no_classes(listing, request)
+    return read_or_offer(partial(_read_listing, path, listing), request)
+
+
+def _read_listing(path: Path, listing: Listing, request: Request) -> Source:
     excluded, masks = listing.excluded(request), listing.masks()
     aside = excluded | masks
-    tables = find_tables(Locator(listing.root, listing, aside), request, aside)
-    entries = _entries(listing, aside, tables, request)
+    entries = _entries(listing, aside, _tables(listing, aside, request), request)
     used = {file for _, file in entries.labels}
     unused = [file for file in files_of(listing.images) if file not in used and file not in aside]
     if count := len(masks - excluded):
@@ -41,11 +54,31 @@ def read_download(path: Path, request: Request) -> Source:
     if excluded:
         entries.notes.append(f"images excluded: {len(excluded):,}")
     if unused:
-        folders = some(dict.fromkeys("/".join(key or (".",)) + "/" for key, _ in unused))
-        entries.notes.append(f"other images left out: {len(unused):,}, in {folders}")
+        entries.notes.append(f"other images left out: {len(unused):,}, in {some(_folders_of(unused, used))}")
     others = set(files_of(listing.others)) - {table.file for table in entries.tables}
     source = _source(path, listing, entries, [*unused, *sorted(masks - excluded), *sorted(others)])
     return source if path.is_dir() else dataclasses.replace(source, name=archive_stem(path.name))
+
+
+def _folders_of(unused: list[File], used: set[File]) -> Iterable[str]:
+    """Return the highest folders that hold some unused images and no used ones, or else their own."""
+    mixed = {key[:end] for key in {key for key, _ in used} for end in range(len(key) + 1)}
+    keys = dict.fromkeys(key for key, _ in unused)
+    highest = (next((key[:end] for end in range(len(key)) if key[:end] not in mixed), key) for key in keys)
+    return dict.fromkeys("/".join(key or (".",)) + "/" for key in highest)
+
+
+def _tables(listing: Listing, aside: set[File], request: Request) -> list[Table]:
+    """If a table is in doubt and the paths have classes too, those are a way round it."""
+    try:
+        tables = find_tables(Locator(listing.root, listing, aside), request, aside)
+    except Doubt as doubt:
+        with suppress(InputError):
+            if (layout := read_layout(listing, aside, request)).labels and not request.labels:
+                doubt.ways_round = {f"By {layout.origin}": {"labels": layout.option}, **doubt.ways_round}
+        raise
+    check_one_fold(tables, request)
+    return tables
 
 
 def _entries(listing: Listing, aside: set[File], tables: list[Table], request: Request) -> Entries:
@@ -68,6 +101,10 @@ def _entries(listing: Listing, aside: set[File], tables: list[Table], request: R
 
 def read_listed(path: Path, request: Request) -> Source:
     """Read the images that one table lists. Paths are relative to it, or to the folder ``images``."""
+    return read_or_offer(partial(_read_listed, path), request)
+
+
+def _read_listed(path: Path, request: Request) -> Source:
     places = [Path(request.images).expanduser(), path.parent / request.images] if request.images else []
     root = next((place for place in places if place.is_dir()), None)
     if root:  # It names a folder, and so no column.

@@ -14,15 +14,17 @@ from orthokit.data.readers.files._names import (
     doubtful_classes,
     is_image_name,
     is_missing,
+    other_words,
     plain_label,
     plain_split,
     split_in,
     stem,
     words,
 )
-from orthokit.data.readers.files._request import File, Key, Request, relative, some
+from orthokit.data.readers.files._request import Doubt, File, Key, Request, relative, some
 
 __all__ = [
+    "Doubt",
     "File",
     "Key",
     "Layout",
@@ -39,6 +41,7 @@ __all__ = [
     "list_download",
     "list_folder",
     "list_images",
+    "other_words",
     "plain_label",
     "plain_split",
     "read_layout",

@@ -15,7 +15,7 @@ from orthokit.data.readers.files._names import (
     stem,
     words,
 )
-from orthokit.data.readers.files._request import File, Key, Request, some
+from orthokit.data.readers.files._request import Doubt, File, Key, Request, some
 
 _MOST = 0.9  # A folder with this fraction of the images is the data, and the rest are illustrations.
 _NEVER_CLASSES = {"images", "imgs", "dataset", "batch", "shard", "chunk", "fold"}
@@ -31,6 +31,11 @@ class Layout:
     """Where the classes were found, for the summary."""
     by_folders: bool = False
     notes: list[str] = field(default_factory=list)
+
+    @property
+    def option(self) -> str:
+        """The value of ``labels`` that asks for these classes."""
+        return "folders" if self.by_folders else "filenames"
 
 
 class _Folder:
@@ -116,7 +121,7 @@ class _Reader:
             for child in [child for child in others if child.children][:3]:
                 readings[f"Only {child.shown}"] = {"images": f"./{child.shown}"}
             names = some(child.shown for child in others)
-            raise self.request.refusal(f"{self.request.data} mixes split folders with {names}.", readings)
+            raise Doubt(f"{self.request.data} mixes split folders with {names}.", readings)
         self._read_splits(splits)
 
     def _read_splits(self, splits: dict[_Folder, str]) -> None:
@@ -130,7 +135,7 @@ class _Reader:
                 continue
             if (other := taken.setdefault(split, child)) is not child:
                 pairs = ((other, child), (child, other))
-                raise self.request.refusal(
+                raise Doubt(
                     f"Both {other.shown} and {child.shown} could be the {split} split.",
                     {f"Use {one.shown}": self.request.without([rest.shown]) for one, rest in pairs},
                 )
@@ -169,7 +174,7 @@ class _Reader:
         if self._contents(copy) <= self._contents(rest):
             self.layout.notes.append(f"{copy.shown} is a second copy, and is not used")
             return rest
-        raise self.request.refusal(
+        raise Doubt(
             f"{copy.shown} in {self.request.data} has the same folders as those beside it, with other files.",
             {
                 "The outer ones": self.request.without([copy.shown]),
@@ -197,18 +202,20 @@ class _Reader:
         if by_folders:
             if len(children) > 1 and not (known or self.literal):
                 self._check_classes(folder)
-            for name, child in children.items():
-                says_nothing = is_container(name) or plain_split(name) or name.casefold() == "unknown"
-                if len(children) > 1 or name in known or not says_nothing:
-                    labels |= {
-                        file: file[0][-1] if asked == "subfolders" else name for file in files_of(child.tree)
-                    }
+            if not _are_unlabelled(children, known):
+                depth = -1 if asked == "subfolders" else len(folder.key)
+                labels = {file: file[0][depth] for file in files_of(folder.tree) if file[0] != folder.key}
             self._splits_within_classes(folder)
+            if asked == "subfolders" and not self.layout.splits:
+                labels = self._splits_above_classes(labels)
         if labels and not self.layout.labels:
             top = folder if by_folders or len(children) != 1 else next(iter(children.values()))
             where = f" in {top.shown}" if top.key else ""
             self.layout.origin = f"the {'folders' if by_folders else 'file names'}{where}"
             self.layout.by_folders = by_folders
+            is_nested = len(children) > 1 and all(len(child.children) > 1 for child in children.values())
+            if is_nested and not (asked or _all_hold_splits(folder)):
+                self.layout.notes.append("for the folders within them, use --labels subfolders")
         self.layout.labels |= labels
         return bool(labels)
 
@@ -218,14 +225,26 @@ class _Reader:
                 for name, part in child.children.items():
                     self.layout.splits |= dict.fromkeys(part.tree, plain_split(name) or "train")
 
+    def _splits_above_classes(self, labels: dict[File, str]) -> dict[File, str]:
+        """Note the splits of several trees that are read as one, and return the labels within them."""
+        keys = {key for key, _ in labels}
+        found = {key: next(filter(None, map(split_in, reversed(key[:-1]))), None) for key in keys}
+        if "train" not in found.values():
+            return labels
+        kept = {key: split or "train" for key, split in found.items() if split or not split_in(key[-1])}
+        self.layout.splits |= {key: split for key, split in kept.items() if split != "unlabelled"}
+        return {file: label for file, label in labels.items() if file[0] in self.layout.splits}
+
     def _check_classes(self, folder: _Folder) -> None:
         """Refuse folders that may well be something other than classes."""
         children = list(folder.children.values())
         if _all_hold_splits(folder):
             return
-        inner = {frozenset(child.children) for child in children}
-        parallel = len(inner) == 1 and len(children[0].children) > 1
-        odd = children if parallel else [child for child in children if _is_no_class(child, folder)]
+        odd = (
+            children
+            if _are_parallel(children)
+            else [child for child in children if _is_no_class(child, folder)]
+        )
         if not odd:
             return
         readings: dict[str, dict[str, str]] = {}
@@ -235,13 +254,11 @@ class _Reader:
             readings["The innermost folders are the classes"] = {"labels": "subfolders"}
         if len(odd) == len(children) and _classes_in_names(folder.tree):
             readings["The classes are in the file names"] = {"labels": "filenames"}
-        for child in [child for child in odd if len(child.children) > 1 or _classes_in_names(child.tree)][:3]:
+        for child in [child for child in odd if len(child.tree) > 1 or _classes_in_names(child.tree)][:3]:
             readings[f"Only {child.shown}"] = {"images": f"./{child.shown}"}
         readings["They are classes"] = {"labels": "folders"}
         names = some(child.shown for child in odd)
-        raise self.request.refusal(
-            f"These folders of {self.request.data} may not be classes: {names}.", readings
-        )
+        raise Doubt(f"These folders of {self.request.data} may not be classes: {names}.", readings)
 
 
 def _all_hold_splits(folder: _Folder) -> bool:
@@ -251,13 +268,34 @@ def _all_hold_splits(folder: _Folder) -> bool:
     return {"train"} < splits <= {"train", "val", "test"} and all(child.children for child in children)
 
 
+def _are_unlabelled(names: Collection[str], known: Collection[str]) -> bool:
+    """Return whether the folders in a split only hold its images, as in test/unknown or test/batch1."""
+    is_split = split_in if known else plain_split
+    return (bool(known) or len(names) == 1) and all(
+        name not in known and (is_container(name) or is_split(name) or name.casefold() == "unknown")
+        for name in names
+    )
+
+
+def _are_parallel(folders: list[_Folder]) -> bool:
+    """As in colour/cat, colour/dog, grey/cat and grey/dog: most of the innermost names are in each."""
+    innermost = [{key[-1] for key in folder.tree if key != folder.key} for folder in folders]
+    shared = set.intersection(*innermost)
+    return len(shared) > 1 and 2 * len(shared) >= len(set.union(*innermost))
+
+
 def _is_no_class(child: _Folder, parent: _Folder) -> bool:
     name = child.name
     if name.casefold() in ("mask", "masks") and sum("mask" in n.casefold() for n in parent.children) == 1:
         stems = {stem(file) for key, file in files_of(parent.tree) if key not in child.tree}
         return all(stem(file) in stems for _, file in files_of(child.tree))
-    if len(child.children) > 1 and (child.count >= _MOST * parent.count or len(_split_folders(child)) > 1):
+    if len(_split_folders(child)) > 1:
         return True
+    siblings = (other for other in parent.children.values() if other is not child)
+    if child.count >= _MOST * parent.count and child.key not in child.tree:  # As src/ is beside docs/.
+        return any(other.children.keys() != child.children.keys() for other in siblings)
+    if not _NEVER_CLASSES.isdisjoint(words(name)) and any(words(o.name) == words(name) for o in siblings):
+        return True  # As in skin_images_part_1 and skin_images_part_2.
     if is_container(name):
         return bool(child.children) or not _NEVER_CLASSES.isdisjoint(words(name))
     is_word = name.casefold() in ("train", "valid") and not child.children

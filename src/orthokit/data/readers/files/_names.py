@@ -106,11 +106,16 @@ def is_missing(label: str) -> bool:
 
 def doubtful_classes(classes: Collection[str]) -> list[str]:
     """Return a note on each class whose name could also mean a split, no label, or another class."""
+    known = set(classes)
     alike: dict[str, list[str]] = {}
     for name in classes:
         alike.setdefault(plain_label(name), []).append(repr(name))
     notes = [f"{' and '.join(names)} are taken as different classes" for names in alike.values() if names[1:]]
-    return notes[:3] + [
+    joined = [
+        name for name in classes if len(parts := re.split(r"[ ,;|]+", name)) > 1 and known >= set(parts)
+    ]
+    notes[3:] = [f"{name!r} is taken as one class, and not as several labels" for name in joined[:1]]
+    return notes + [
         f"{name!r} is taken as a class"
         for name in classes
         if name.casefold() in _PERHAPS_MISSING or is_missing(name) or plain_split(name)

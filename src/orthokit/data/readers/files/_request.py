@@ -13,8 +13,18 @@ from orthokit._core.errors import InputError
 Key = tuple[str, ...]
 """The names of the folders that lead from the root to a file."""
 File = tuple[Key, str]
+Readings = Mapping[str, Mapping[str, str]]
+"""What each reading means, and the options that ask for it."""
 
 _SHOWN = 3
+
+
+class Doubt(InputError):
+    """A problem that options could settle: by one of the plausible readings, or by a way round it."""
+
+    def __init__(self, problem: str, readings: Readings, ways_round: Readings | None = None) -> None:
+        super().__init__(problem)
+        self.readings, self.ways_round = readings, ways_round or {}
 
 
 @dataclass(frozen=True)
@@ -51,16 +61,14 @@ class Request:
         patterns = ["./" + glob.escape(path).replace(",", "?") for path in paths]
         return {"exclude": ",".join(filter(None, [self.exclude, *patterns]))}
 
-    def refusal(self, problem: str, readings: Mapping[str, Mapping[str, str]]) -> InputError:
-        """Return an error that gives the command for each reading, from the options that it changes."""
-        lines = [problem]
-        for meaning, changes in readings.items():
-            options = asdict(self) | dict(changes)
-            command = ["orthokit", "train", options.pop("data")]
-            for name, value in options.items():
-                command += [f"--{name.replace('_', '-')}", value] if value else []
-            lines.append(f"  {meaning}: {shlex.join(command)}")
-        return InputError("\n".join(lines))
+    @property
+    def command(self) -> str:
+        """The command that makes this request."""
+        options = asdict(self)
+        command = ["orthokit", "train", options.pop("data")]
+        for name, value in options.items():
+            command += [f"--{name.replace('_', '-')}", value] if value else []
+        return shlex.join(command)
 
 
 def relative(file: File) -> str:

@@ -5,7 +5,15 @@ from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 
 from orthokit._core.errors import InputError
-from orthokit.data.readers.files import Request, is_image_name, is_missing, plain_split, split_in, words
+from orthokit.data.readers.files import (
+    Doubt,
+    Request,
+    is_image_name,
+    is_missing,
+    plain_split,
+    split_in,
+    words,
+)
 from orthokit.data.readers.tables._cells import Evidence, Grid
 
 # Each column's usual titles, in groups: a title from an earlier group wins.
@@ -151,9 +159,7 @@ class Columns:
         if titled:
             self._only(titled, "hold the classes", "labels")
             return titled
-        if self._one_hot and all(
-            column in self._one_hot or self._is_numeric(column) for column in self.candidates
-        ):
+        if self._one_hot and set(self.candidates) <= set(self._one_hot):
             return self._one_hot
         rivals = [column for column in self._free if not self._is_numeric(column)] if self._free[1:] else []
         return [c for c in rivals if all(value in folders() for value in set(self.values(c)))][:1]
@@ -249,16 +255,9 @@ class Columns:
     ) -> int | None:
         if len(found) < least:
             return found[0] if found else None
-        readings = {
-            f"Column {self.shown(c)} ({', '.join(list(dict.fromkeys(self.values(c)))[:3])[:60]})": {
-                option: self.option(c)
-            }
-            for c in found[:10]
-        }
+        readings = {f"Column {self.shown(c)}": {option: self.option(c)} for c in found[:10]}
         names = " and ".join(map(self.shown, found[:10]))
-        raise self.request.refusal(
-            f"In {self.name}, columns {names} could each {role}.", readings | (more or {})
-        )
+        raise Doubt(f"In {self.name}, columns {names} could each {role}.", readings | (more or {}))
 
     def missing(self, option: str) -> InputError:
         """Return the error for an option that names no column."""

@@ -1,9 +1,10 @@
 """From a table's cell to the file that it means."""
 
+import filecmp
 import re
 import unicodedata
 from collections.abc import Callable, Collection
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -22,6 +23,7 @@ class Locator:
     def __init__(self, root: Path, listing: Listing | None = None, aside: Collection[File] = ()) -> None:
         self.root, self._given, self._aside = root, listing, aside
         self._contents: dict[Path, dict[str, list[str]]] = {}
+        self._are_copies = cache(self._compare)
 
     @cached_property
     def listing(self) -> Listing:
@@ -58,7 +60,24 @@ class Locator:
         for test in tests:
             if len(files) > 1:
                 files = list(filter(test, files)) or files
-        return files
+        if len(files) < 2:
+            return files
+        keys = tuple(key for key, _ in files)
+        is_moot = files[0] in self._aside or (len(set(keys)) == len(keys) and self._are_copies(keys))
+        return files[:1] if is_moot else files
+
+    def _compare(self, keys: tuple[Key, ...]) -> bool:
+        """Return whether folders have the same names, and the same bytes in a few of their files."""
+        names, *others = (self.listing.images[key] for key in keys)
+        samples = ([self.listing.path((key, name)) for key in keys] for name in names[:: len(names) // 8 + 1])
+        try:
+            return all(other == names for other in others) and all(
+                first.stat().st_size and filecmp.cmp(first, other, shallow=False)
+                for first, *rest in samples
+                for other in rest
+            )
+        except OSError:
+            return False
 
     def _follow(self, parts: Key) -> list[File]:
         try:

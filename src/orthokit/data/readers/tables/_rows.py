@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from orthokit._core.errors import InputError
 from orthokit.data.readers.files import (
+    Doubt,
     File,
     Key,
     Request,
@@ -136,10 +137,10 @@ class TableReader:
             lines = [f"Correct these rows of {self.path}:", *problems[:_PROBLEMS_SHOWN]]
             if (rest := len(problems) - _PROBLEMS_SHOWN) > 0:
                 lines.append(f"and {rest:,} more")
-            readings = {}
+            ways_round = {}
             if any("the split is" in problem for problem in problems):
-                readings["Or, if that column is not the split"] = {"split_column": "none"}
-            raise self.request.refusal("\n  ".join(lines), readings)
+                ways_round["With no split column"] = {"split_column": "none"}
+            raise Doubt("\n  ".join(lines), {}, ways_round)
         self._describe(columns, labels)
         return self.table
 
@@ -213,7 +214,7 @@ class TableReader:
     def _file(self, cell: str, split: str | None, label: str | None) -> File:
         files = self.locator.narrow(self._find(cell), self.home, split, label)
         if len(folders := dict.fromkeys(key for key, _ in files)) > 1 and (self.given or label):
-            raise self.request.refusal(
+            raise Doubt(
                 f"{cell}, which {self.path.name} lists, is in more than one folder.",
                 {f"Those in {_shown(key)}": {"images": self._option(key)} for key in list(folders)[:5]},
             )

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 from orthokit._core.errors import InputError
-from orthokit.data.readers.files import File, Request, is_image_name, relative, split_in, stem, words
+from orthokit.data.readers.files import Doubt, File, Request, is_image_name, relative, split_in, stem, words
 from orthokit.data.readers.tables._cells import is_table
 from orthokit.data.readers.tables._columns import Columns
 from orthokit.data.readers.tables._locator import Locator
@@ -49,10 +49,9 @@ def _way_round(file: File, request: Request) -> Iterator[None]:
         yield
     except InputError as error:
         if not request.labels_on_paths:
-            reading = {
-                f"Or, if the classes are known without {relative(file)}": request.without([relative(file)])
-            }
-            raise request.refusal(str(error), reading) from error
+            doubt = error if isinstance(error, Doubt) else Doubt(str(error), {})
+            way = {f"Without {relative(file)}": request.without([relative(file)])}
+            raise Doubt(str(error), doubt.readings, {**doubt.ways_round, **way}) from error
 
 
 def _table_files(locator: Locator, request: Request) -> Iterator[File]:

@@ -377,6 +377,10 @@ TABLES = {
     "is_valid": (table("path,label,is_valid", "{i}.png,{c},{late}"), {"train": 9, "val": 3}),
     "is_test": (table("path,label,isTest", "{i}.png,{c},{late:d}"), SPLIT),
     "names beside numbers": (table("path,code,animal", "{i}.png,{k},{c}"), ALL),
+    "one-hot as NumPy writes it": (
+        re.sub(r" (\d)", r"\1.000e+00", table("file,cat,dog,fox", "{i}.png, {hot}")),
+        ALL,
+    ),
     "#N/A": (
         table("path,label", "{i}.png,{c}", range(9)) + "9.png,#N/A\n10.png,nan\n11.png,NULL",
         {"train": 9},
@@ -426,6 +430,11 @@ def test_a_table_is_read_alone_and_in_its_folder(tmp_path, case):
             "multi-label",
         ),
         (NOTES + '0.png,"{""choices"": [""cat"", ""dog""]}",', "line 14: it is multi-label"),
+        (table("file,cat,dog,fox\n-,kg,m,s", "{i}.png,{hot}"), "line 2: .* neither 0 nor 1"),
+        (
+            table("file,cat,dog,fox", "{i}.png,{hot}", range(11)) + "11.png,0,0,#N/A",
+            "line 13: '#N/A' in column 'fox' is neither",
+        ),
         (NOTES + "0.png,dog,", "0.png is 'dog' here and 'cat' on line 2"),
         (table("path,label,phase", "{i}.png,{c},{split}") + "0.png,cat,tets", "line 14: the split is 'tets'"),
     ],
@@ -468,6 +477,27 @@ def test_classes_with_odd_names_stay_classes(tmp_path, classes):
     source = open_source(write(tmp_path, *(name + "/{i}.png" for name in classes)))
     assert source.classes == sorted(name.split("/")[0] for name in classes)
     assert len(source.parts["train"].images) == COUNT * len(classes)
+
+
+def test_a_class_in_every_split_may_have_the_name_of_one(tmp_path):
+    write(tmp_path, *(f"{split}/{name}/{{i}}.png" for split in ("train", "test") for name in ("ann", "dev")))
+    assert open_source(tmp_path).classes == ["ann", "dev"]
+
+
+def test_an_unread_archive_is_named(tmp_path):
+    with pytest.raises(InputError, match=r"If the data is in pets\.zip"):
+        open_source(write(tmp_path, {"preview.png": "", "pets.zip": ""}))
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="Windows has no named pipes among files")
+@pytest.mark.parametrize("name", ["x.csv", "x.zip", "x.npz"])
+def test_a_pipe_is_never_opened(tmp_path, name):
+    write(tmp_path, "{c}/{i}.png")
+    for pipe in (name, "cat/x.jpg"):
+        os.mkfifo(tmp_path / pipe)
+    assert tmp_path / "cat/x.jpg" in open_source(tmp_path).parts["train"].images  # Decoding names it.
+    with pytest.raises(InputError, match="not a regular file"):
+        open_source(tmp_path / name)
 
 
 @pytest.mark.parametrize("name", ["{i}.png", "IMG_{i}.png", "{split}_{i}.png", "3f{c}{i}a9.png"])

@@ -26,13 +26,14 @@ from orthokit.data.readers.files import (
     class_in_name,
     doubtful_classes,
     files_of,
+    is_archive,
     list_download,
     read_layout,
     relative,
     some,
     splits_on_paths,
 )
-from orthokit.data.readers.tables import Locator, Table, find_tables, read_table
+from orthokit.data.readers.tables import Locator, Table, find_tables, is_table, read_table
 
 
 def read_download(path: Path, request: Request) -> Source:
@@ -165,8 +166,10 @@ def _source(place: Path, listing: Listing, entries: Entries, skipped: Iterable[F
 
 def _no_classes(listing: Listing, request: Request) -> InputError:
     listing.check_formats()
+    others = [relative(file) for file in files_of(listing.others) if is_archive(file[1]) or is_table(file[1])]
+    hint = f" If the data is in {some(others)}, give that file's path." if others else ""
     return InputError(
         f"{request.data} has no class folders with images in them, no table of their labels, and no classes "
         "in their names. Put each class in its own folder, as in cat/1.jpg, or give a table of paths and "
-        "labels. --labels folders or --labels filenames takes those names as they are."
+        "labels. --labels folders or --labels filenames takes those names as they are." + hint
     )

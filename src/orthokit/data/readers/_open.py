@@ -42,6 +42,8 @@ def open_source(
             )
         if path.is_dir() or is_archive(path.name):
             return read_download(path, request)
+        if not path.is_file():  # Opening a pipe would wait for ever.
+            raise InputError(f"{data} is not a regular file.")
         if is_table(path.name):
             return read_listed(path, request)
         if path.suffix.lower() != ".npz":

@@ -104,6 +104,8 @@ class _Reader:
     def __init__(self, listing: Listing, request: Request) -> None:
         self.listing, self.request, self.layout = listing, request, Layout()
         self.literal = request.labels_on_paths
+        self.in_splits: Counter[str] = Counter()
+        """How many splits have a folder of each name."""
 
     def read(self, folder: _Folder) -> None:
         folder = self._unwrapped(folder)
@@ -127,6 +129,7 @@ class _Reader:
     def _read_splits(self, splits: dict[_Folder, str]) -> None:
         taken: dict[str, _Folder] = {}
         known: set[str] = set()
+        self.in_splits.update(name for child in splits for name in child.children)
         for child, split in sorted(splits.items(), key=lambda pair: pair[1] != "train"):
             if split == "unlabelled":
                 continue
@@ -240,10 +243,12 @@ class _Reader:
         children = list(folder.children.values())
         if _all_hold_splits(folder):
             return
+        # A class may be called "test", and then the other splits have it too.
+        doubtful = [c for c in children if c.children or self.in_splits[c.name] < 2 or not split_in(c.name)]
         odd = (
             children
             if _are_parallel(children)
-            else [child for child in children if _is_no_class(child, folder)]
+            else [child for child in doubtful if _is_no_class(child, folder)]
         )
         if not odd:
             return

@@ -17,6 +17,8 @@ Line = tuple[int, list[str]]
 """A row's line number, and its cells without the empty ones at its end."""
 Evidence = Callable[[str], int]
 """How surely a cell names an image: 0 not at all, 1 by its suffix, 2 by a file's name, 3 by its path."""
+Titles = Callable[[list[str]], int]
+"""How surely a row is the header: 0 not at all, 1 by the path's title, 2 by the label's too."""
 
 _DELIMITERS = ",;\t| "
 _ROWS_SEARCHED = 60
@@ -35,7 +37,7 @@ def is_table(name: str) -> bool:
     return name.lower().endswith((".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".json"))
 
 
-def read_grid(path: Path, is_header: Callable[[list[str]], bool], evidence: Evidence) -> Grid | None:
+def read_grid(path: Path, usual_titles: Titles, evidence: Evidence) -> Grid | None:
     """Return a file's rows, or None if its start has neither a known header nor the name of an image."""
     with path.open(encoding="utf-8-sig", errors="replace") as file:
         start = file.read(2**16)
@@ -49,7 +51,7 @@ def read_grid(path: Path, is_header: Callable[[list[str]], bool], evidence: Evid
         for number, cells in lines:
             if any(map(is_image_name, cells)):
                 break  # The header, if there is one, is above the first image.
-            if is_header(cells) and (mark != " " or all(len(row) <= len(cells) for _, row in lines)):
+            if usual_titles(cells) == 2 and (mark != " " or all(len(row) <= len(cells) for _, row in lines)):
                 rows = _lines(_text(path), mark, evidence)
                 # Tables that were joined end to end repeat the header.
                 return Grid(cells, [row for row in rows if row[0] > number and row[1] != cells], mark)
@@ -57,7 +59,7 @@ def read_grid(path: Path, is_header: Callable[[list[str]], bool], evidence: Evid
     mark = max(fits, key=fits.__getitem__)
     if not fits[mark][0]:
         return None
-    return _untitled(list(_lines(_text(path), mark, evidence)), mark, evidence)
+    return _untitled(list(_lines(_text(path), mark, evidence)), mark, usual_titles, evidence)
 
 
 def _text(path: Path) -> list[str]:
@@ -114,7 +116,7 @@ def _fit(lines: list[Line], evidence: Evidence) -> tuple[int, int]:
     return sum(max(map(evidence, cells[:50])) for _, cells in lines), regular
 
 
-def _untitled(lines: list[Line], mark: str, evidence: Evidence) -> Grid:
+def _untitled(lines: list[Line], mark: str, usual_titles: Titles, evidence: Evidence) -> Grid:
     """The rows start at the first that names an image, or has a value that is also found below it."""
     head = lines[:_ROWS_SEARCHED]
     scores: Counter[int] = Counter()
@@ -134,8 +136,11 @@ def _untitled(lines: list[Line], mark: str, evidence: Evidence) -> Grid:
     )
     first = next((index for index in range(first) if below.intersection(enumerate(lines[index][1]))), first)
     width = _usual_width(lines[first:])
-    if first and len(header := lines[first - 1][1]) >= width:
-        return Grid(header, [line for line in lines[first:] if line[1] != header], mark)
+    if above := [index for index in range(first) if len(lines[index][1]) >= width]:
+        top = max(above, key=lambda index: (usual_titles(lines[index][1]), index))
+        header = lines[top][1]
+        if top == first - 1 or usual_titles(header):
+            return Grid(header, [line for line in lines[top + 1 :] if line[1] != header], mark)
     return Grid([""] * width, lines[first:], mark)
 
 

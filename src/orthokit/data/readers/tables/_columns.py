@@ -1,8 +1,9 @@
 """Which column of a table is which: by an option, by its title, or by its values."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from orthokit._core.errors import InputError
 from orthokit.data.readers.files import (
@@ -34,16 +35,15 @@ _TITLES = {
 }
 _BOOKKEEPING = {"annotator", "width", "height", "xmin", "xmax", "ymin", "ymax", "at", "date", "time", "url"}
 _FOLDS = {"fold", "kfold", "partition", "phase"}
-_TRUTH = {
-    **dict.fromkeys(("1", "1.0", "true", "yes"), True),
-    **dict.fromkeys(("0", "0.0", "false", "no"), False),
-}
+_TRUE = re.compile(r"1([.,]0+)?(e[-+]?0+)?|true|yes", re.IGNORECASE)
+_FALSE = re.compile(r"0([.,]0+)?(e[-+]?0+)?|false|no", re.IGNORECASE)
+_NUMBER = re.compile(r"[-+]?[\d.]+(e[-+]?\d+)?", re.IGNORECASE | re.ASCII)
 _SAMPLE = 100
 
 
-def is_header(cells: list[str]) -> bool:
-    """Return whether a row has the usual titles for the path and the label."""
-    return bool(_titled(cells, "path") and _titled(cells, "label"))
+def usual_titles(cells: list[str]) -> int:
+    """Return 2 if a row has usual titles for the path and the label, and 1 if for the path alone."""
+    return 0 if not _titled(cells, "path") else 2 if _titled(cells, "label") else 1
 
 
 def _titled(cells: Sequence[str], role: str) -> list[int]:
@@ -133,8 +133,8 @@ class Columns:
     def split_of(self, cell: str) -> str | None:
         """Return the split that a cell of the split column means."""
         marked = None if self.split is None else split_in(self.titles[self.split])
-        if marked and (truth := _TRUTH.get(cell.casefold())) is not None:
-            return marked if truth else "test" if marked == "train" else "train"
+        if marked and truth(cell) is not None:
+            return marked if truth(cell) else "test" if marked == "train" else "train"
         return split_in(cell)
 
     @cached_property
@@ -199,22 +199,21 @@ class Columns:
 
     @cached_property
     def _binary(self) -> list[int]:
-        found = [
-            c
-            for c in self._all
-            if self.titles[c] and all(v.casefold() in _TRUTH for v in set(self.values(c)))
-        ]
+        return [c for c in self._all if self.titles[c] and c != self.path and self._is_binary(c)]
+
+    def _is_binary(self, column: int) -> bool:
+        """A few cells may be spoilt, to be named by their lines, but no other number may occur."""
+        counts = Counter(self.values(column))
+        odd = [cell for cell in counts if truth(cell) is None]
         # A column with the same 1 in every row, such as an annotator's number, is no class among others.
-        return (
-            [column for column in found if column != self.path and not all(map(is_true, self.values(column)))]
-            if len(self._rows) > 1
-            else found
-        )
+        is_constant = len(self._rows) > 1 and all(map(truth, counts))
+        is_spoilt = 5 * sum(counts[cell] for cell in odd) > len(self._rows)
+        return not (is_constant or is_spoilt or any(map(_NUMBER.fullmatch, odd)))
 
     @cached_property
     def _one_hot(self) -> list[int]:
         columns = [column for column in self._binary if column != self.split]
-        counts = [sum(map(is_true, row)) for row in zip(*map(self.values, columns), strict=True)]
+        counts = [list(map(truth, row)).count(True) for row in zip(*map(self.values, columns), strict=True)]
         # With nothing else in the table, rows with several ones are refused as such.
         fits = 2 * counts.count(1) > len(counts) or (len(columns) > 2 and columns == self._free)
         return columns if len(columns) > 1 and fits else []
@@ -225,9 +224,7 @@ class Columns:
             said = [word for word in words(title) if word not in ("is", "in", "for")]
             # Among one-hot columns, "train" is a vehicle.
             marked = len(said) < len(words(title)) or len(self._binary) < 3
-            return (
-                marked and plain_split(" ".join(said)) is not None and any(map(is_true, self.values(column)))
-            )
+            return marked and plain_split(" ".join(said)) is not None and any(map(truth, self.values(column)))
         found = [plain_split(cell) for cell in self.values(column) if cell and not is_missing(cell)]
         if all(found) and found and set(found) != {"train"}:
             return len(set(found)) > 1 or set(found) == {"test"} or self.values(column).count("") > 0
@@ -266,6 +263,7 @@ class Columns:
         )
 
 
-def is_true(cell: str) -> bool:
-    """Return whether a cell of a one-hot column is set."""
-    return _TRUTH.get(cell.casefold(), False)
+@lru_cache(256)
+def truth(cell: str) -> bool | None:
+    """Return what a cell of a yes-or-no column says, or None if it is neither."""
+    return True if _TRUE.fullmatch(cell) else False if _FALSE.fullmatch(cell) else None

@@ -21,7 +21,7 @@ from orthokit.data.readers.files import (
     split_in,
 )
 from orthokit.data.readers.tables._cells import Grid, read_grid
-from orthokit.data.readers.tables._columns import Columns, is_header, is_true
+from orthokit.data.readers.tables._columns import Columns, truth, usual_titles
 from orthokit.data.readers.tables._locator import Locator
 
 _PROBLEMS_SHOWN = 20
@@ -107,7 +107,7 @@ class TableReader:
         self.named_split = None if named == "unlabelled" else named
         self.folder_names = cache(lambda: {part for key in locator.listing.images for part in key})
         evidence = cache(self._evidence)
-        grid = read_grid(path, is_header, evidence)
+        grid = read_grid(path, usual_titles, evidence)
         self.grid = grid or Grid([], [])
         self.columns = (
             Columns(grid, str(path) if given else self.table.name, request, evidence) if grid else None
@@ -190,7 +190,9 @@ class TableReader:
         assert columns.path is not None
         cell, label, split = _checked(cells[columns.path], "path"), None, self.named_split
         if len(labels) > 1:
-            marked = [columns.titles[column] for column in labels if is_true(cells[column])]
+            if (odd := next((c for c in labels if truth(cells[c]) is None), None)) is not None:
+                raise _BadRow(f"{cells[odd]!r} in column {columns.shown(odd)} is neither 0 nor 1")
+            marked = [columns.titles[column] for column in labels if truth(cells[column])]
             if len(marked) > 1:
                 raise _BadRow(f"it is multi-label ({some(marked)}), and an image needs one class")
             label = marked[0] if marked else None

@@ -2,8 +2,10 @@
 
 import json
 import os
+import random
 import re
 import shlex
+import shutil
 from collections import Counter
 from pathlib import Path
 
@@ -360,6 +362,18 @@ def test_a_download_is_read_as_it_lies(tmp_path, case):
     assert "\n" not in source.reading
     used = {file for part in source.parts.values() for file in part.images}
     assert set(list_images(tmp_path)[0]) - used <= set(source.skipped)
+
+
+@pytest.mark.parametrize("case", READ)
+def test_wrapping_folders_and_an_archive_change_nothing(tmp_path, monkeypatch, case):
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
+    items, expected, _ = READ[case]
+    draw = random.Random(case)
+    wrappers = draw.choices(
+        ["archive (1)", "data", "v2.1", "my-project-main", "Images"], k=draw.randint(1, 3)
+    )
+    write(tmp_path.joinpath("top", *wrappers), *items)
+    assert sizes(open_source(shutil.make_archive(tmp_path / "download", "zip", tmp_path / "top"))) == expected
 
 
 def with_row(text, number, row):

@@ -1,7 +1,8 @@
 """What lies in a folder or an archive, and what its names say about classes and splits."""
 
 from orthokit.data.readers.files._archives import archive_stem, is_archive, list_download
-from orthokit.data.readers.files._layout import Layout, read_layout, splits_on_paths
+from orthokit.data.readers.files._folders import splits_on_paths
+from orthokit.data.readers.files._layout import Layout, read_layout
 from orthokit.data.readers.files._listing import (
     Listing,
     files_of,

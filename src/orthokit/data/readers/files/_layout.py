@@ -1,24 +1,27 @@
 """Classes and splits from the names of folders and files."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from orthokit.data.readers.files._listing import Listing, Tree, files_of
+from orthokit.data.readers.files._folders import (
+    MOST,
+    Folder,
+    all_hold_splits,
+    are_parallel,
+    are_unlabelled,
+    classes_in_names,
+    is_no_class,
+    split_folders,
+)
+from orthokit.data.readers.files._listing import Listing, files_of
 from orthokit.data.readers.files._names import (
     class_in_name,
     is_container,
-    is_missing,
-    other_words,
     plain_split,
     split_in,
-    stem,
-    words,
 )
 from orthokit.data.readers.files._request import Doubt, File, Key, Request, some
-
-_MOST = 0.9  # A folder with this fraction of the images is the data, and the rest are illustrations.
-_NEVER_CLASSES = {"images", "imgs", "dataset", "batch", "shard", "chunk", "fold"}
 
 
 @dataclass
@@ -38,66 +41,14 @@ class Layout:
         return "folders" if self.by_folders else "filenames"
 
 
-class _Folder:
-    """A folder that has images at some depth."""
-
-    def __init__(self, key: Key, tree: Tree) -> None:
-        self.key, self.tree, self.count = key, tree, sum(map(len, tree.values()))
-        self.name, self.shown = key[-1] if key else "", "/".join(key) + "/"
-        below: dict[str, Tree] = {}
-        for folder, names in tree.items():
-            if folder != key:
-                below.setdefault(folder[len(key)], {})[folder] = names
-        self.children = {name: _Folder((*key, name), part) for name, part in below.items()}
-
-
 def read_layout(listing: Listing, aside: Collection[File], request: Request) -> Layout:
     """Read the paths of the images that are not set aside, or refuse if they have two readings."""
     tree = listing.images
     if aside:
         tree = {key: [name for name in names if (key, name) not in aside] for key, names in tree.items()}
     reader = _Reader(listing, request)
-    reader.read(_Folder((), {key: names for key, names in tree.items() if names}))
+    reader.read(Folder((), {key: names for key, names in tree.items() if names}))
     return reader.layout
-
-
-def splits_on_paths(keys: Iterable[Key]) -> dict[Key, str]:
-    """Return each folder's split, if the paths part at split folders."""
-    folder = _Folder((), {key: [] for key in keys})
-    while len(folder.children) == 1:
-        [folder] = folder.children.values()
-    splits = _split_folders(folder)
-    if "train" not in splits.values() or len(splits) < len(folder.children):
-        return {}
-    return {key: split for child, split in splits.items() if split != "unlabelled" for key in child.tree}
-
-
-def _split_folders(folder: _Folder) -> dict[_Folder, str]:
-    """Return the children that are splits, if any. Classes may be called "train" or "test tube" too."""
-    found = {child: split for name, child in folder.children.items() if (split := split_in(name))}
-    by_rest: dict[Key, set[str]] = {}
-    for child, split in found.items():
-        by_rest.setdefault(other_words(child.name), set()).add(split)
-    plain = [child for child, split in found.items() if plain_split(child.name) and split != "unlabelled"]
-    containers = [child for name, child in folder.children.items() if is_container(name)]
-    if found and "train" not in found.values() and len(containers) == 1:  # images/ beside val_images/
-        return {containers[0]: "train"} | found if plain else {}
-    paired = any(len(splits) > 1 for splits in by_rest.values())
-    alone = len(found) == len(folder.children) and (plain or len(set(found.values())) > 1)
-    if "train" not in found.values() and len(found) < len(folder.children):
-        return {}
-    filled = any(child.children or _classes_in_names(child.tree) for child in plain)
-    return found if paired or alone or filled else {}
-
-
-def _classes_in_names(tree: Tree, known: Collection[str] = ()) -> dict[File, str]:
-    """Return the classes in names such as cat.12.jpg, if nearly all have one and they are not ids."""
-    labels = {file: label for file in files_of(tree) if (label := class_in_name(file[1], strict=True))}
-    counts = Counter(labels.values())
-    shared = sum(count for label, count in counts.items() if (label in known if known else count > 2))
-    splits = {split_in(label) for label in counts} - {None}
-    enough = shared >= _MOST * sum(map(len, tree.values())) and (known or len(counts) > 1)
-    return labels if enough and len(splits) < 2 else {}
 
 
 class _Reader:
@@ -107,16 +58,16 @@ class _Reader:
         self.in_splits: Counter[str] = Counter()
         """How many splits have a folder of each name."""
 
-    def read(self, folder: _Folder) -> None:
+    def read(self, folder: Folder) -> None:
         folder = self._unwrapped(folder)
-        splits = _split_folders(folder)
+        splits = split_folders(folder)
         if self.request.labels == "folders" and not any(child.children for child in splits):
             splits = {}
         if not splits:
             self._label(folder, ())
             return
         others = [child for child in folder.children.values() if child not in splits]
-        if sum(child.count for child in others) > (1 - _MOST) * folder.count:
+        if sum(child.count for child in others) > (1 - MOST) * folder.count:
             readings = {"Without them": self.request.without(child.shown for child in others)}
             if not any(child.children for child in splits):
                 readings["Every folder is a class"] = {"labels": "folders"}
@@ -126,8 +77,8 @@ class _Reader:
             raise Doubt(f"{self.request.data} mixes split folders with {names}.", readings)
         self._read_splits(splits)
 
-    def _read_splits(self, splits: dict[_Folder, str]) -> None:
-        taken: dict[str, _Folder] = {}
+    def _read_splits(self, splits: dict[Folder, str]) -> None:
+        taken: dict[str, Folder] = {}
         known: set[str] = set()
         self.in_splits.update(name for child in splits for name in child.children)
         for child, split in sorted(splits.items(), key=lambda pair: pair[1] != "train"):
@@ -144,36 +95,36 @@ class _Reader:
                 )
             known = known or set(self.layout.labels.values())
 
-    def _unwrapped(self, folder: _Folder, known: Collection[str] = (), *, in_split: bool = False) -> _Folder:
+    def _unwrapped(self, folder: Folder, known: Collection[str] = (), *, in_split: bool = False) -> Folder:
         """Look through the folders that only wrap the data."""
         while True:
             folder = self._without_copy(folder)
             if not folder.children or any(name in known for name in folder.children):
                 return folder
             main = max(folder.children.values(), key=lambda child: child.count)
-            holds_splits = len(_split_folders(main)) > 1
+            holds_splits = len(split_folders(main)) > 1
             if len(folder.children) == 1:
                 is_split = plain_split(main.name) and not (in_split or holds_splits)
                 wraps = main.children and not is_split and 2 * main.count > folder.count
             else:
-                alike = all(_split_folders(child) for child in folder.children.values())
+                alike = all(split_folders(child) for child in folder.children.values())
                 wraps = (
-                    main.count >= _MOST * folder.count
+                    main.count >= MOST * folder.count
                     and (is_container(main.name) or holds_splits)
-                    and not (self.request.labels == "folders" or alike or _split_folders(folder))
+                    and not (self.request.labels == "folders" or alike or split_folders(folder))
                 )
             if not wraps:
                 return folder
             folder = main
 
-    def _without_copy(self, folder: _Folder) -> _Folder:
+    def _without_copy(self, folder: Folder) -> Folder:
         """An archive that was unpacked twice leaves the same tree inside itself."""
         names = folder.children.keys()
         copies = [c for c in folder.children.values() if len((c.children.keys() & names) - {c.name}) > 1]
         if len(copies) != 1:
             return folder
         [copy] = copies
-        rest = _Folder(folder.key, {key: found for key, found in folder.tree.items() if key not in copy.tree})
+        rest = Folder(folder.key, {key: found for key, found in folder.tree.items() if key not in copy.tree})
         if self._contents(copy) <= self._contents(rest):
             self.layout.notes.append(f"{copy.shown} is a second copy, and is not used")
             return rest
@@ -185,13 +136,13 @@ class _Reader:
             },
         )
 
-    def _contents(self, folder: _Folder) -> set[tuple[Key, str, int]]:
+    def _contents(self, folder: Folder) -> set[tuple[Key, str, int]]:
         return {
             (key[len(folder.key) :], name, self.listing.path((key, name)).lstat().st_size)
             for key, name in files_of(folder.tree)
         }
 
-    def _label(self, folder: _Folder, known: Collection[str]) -> bool:
+    def _label(self, folder: Folder, known: Collection[str]) -> bool:
         """Give a class to the images of one split, and return whether any has one."""
         children, asked = folder.children, self.request.labels
         labels: dict[File, str] = {}
@@ -200,12 +151,12 @@ class _Reader:
             if known and not any(label in known for label in labels.values()):
                 return False
         elif len(children) < 2 and not self.literal and not any(name in known for name in children):
-            labels = _classes_in_names(folder.tree, known)
+            labels = classes_in_names(folder.tree, known)
         by_folders = not labels and asked != "filenames"
         if by_folders:
             if len(children) > 1 and not (known or self.literal):
                 self._check_classes(folder)
-            if not _are_unlabelled(children, known):
+            if not are_unlabelled(children, known):
                 depth = -1 if asked == "subfolders" else len(folder.key)
                 labels = {file: file[0][depth] for file in files_of(folder.tree) if file[0] != folder.key}
             self._splits_within_classes(folder)
@@ -217,13 +168,13 @@ class _Reader:
             self.layout.origin = f"the {'folders' if by_folders else 'file names'}{where}"
             self.layout.by_folders = by_folders
             is_nested = len(children) > 1 and all(len(child.children) > 1 for child in children.values())
-            if is_nested and not (asked or _all_hold_splits(folder)):
+            if is_nested and not (asked or all_hold_splits(folder)):
                 self.layout.notes.append("for the folders within them, use --labels subfolders")
         self.layout.labels |= labels
         return bool(labels)
 
-    def _splits_within_classes(self, folder: _Folder) -> None:
-        if not self.layout.splits and _all_hold_splits(folder):
+    def _splits_within_classes(self, folder: Folder) -> None:
+        if not self.layout.splits and all_hold_splits(folder):
             for child in folder.children.values():
                 for name, part in child.children.items():
                     self.layout.splits |= dict.fromkeys(part.tree, plain_split(name) or "train")
@@ -238,17 +189,17 @@ class _Reader:
         self.layout.splits |= {key: split for key, split in kept.items() if split != "unlabelled"}
         return {file: label for file, label in labels.items() if file[0] in self.layout.splits}
 
-    def _check_classes(self, folder: _Folder) -> None:
+    def _check_classes(self, folder: Folder) -> None:
         """Refuse folders that may well be something other than classes."""
         children = list(folder.children.values())
-        if _all_hold_splits(folder):
+        if all_hold_splits(folder):
             return
         # A class may be called "test", and then the other splits have it too.
         doubtful = [c for c in children if c.children or self.in_splits[c.name] < 2 or not split_in(c.name)]
         odd = (
             children
-            if _are_parallel(children)
-            else [child for child in doubtful if _is_no_class(child, folder)]
+            if are_parallel(children)
+            else [child for child in doubtful if is_no_class(child, folder)]
         )
         if not odd:
             return
@@ -257,51 +208,10 @@ class _Reader:
             readings["Without them"] = self.request.without(child.shown for child in odd)
         if all(child.children for child in children):
             readings["The innermost folders are the classes"] = {"labels": "subfolders"}
-        if len(odd) == len(children) and _classes_in_names(folder.tree):
+        if len(odd) == len(children) and classes_in_names(folder.tree):
             readings["The classes are in the file names"] = {"labels": "filenames"}
-        for child in [child for child in odd if len(child.tree) > 1 or _classes_in_names(child.tree)][:3]:
+        for child in [child for child in odd if len(child.tree) > 1 or classes_in_names(child.tree)][:3]:
             readings[f"Only {child.shown}"] = {"images": f"./{child.shown}"}
         readings["They are classes"] = {"labels": "folders"}
         names = some(child.shown for child in odd)
         raise Doubt(f"These folders of {self.request.data} may not be classes: {names}.", readings)
-
-
-def _all_hold_splits(folder: _Folder) -> bool:
-    """As in cat/train, cat/test, dog/train and dog/test."""
-    children = folder.children.values()
-    splits = {plain_split(name) for child in children for name in child.children}
-    return {"train"} < splits <= {"train", "val", "test"} and all(child.children for child in children)
-
-
-def _are_unlabelled(names: Collection[str], known: Collection[str]) -> bool:
-    """Return whether the folders in a split only hold its images, as in test/unknown or test/batch1."""
-    is_split = split_in if known else plain_split
-    return (bool(known) or len(names) == 1) and all(
-        name not in known and (is_container(name) or is_split(name) or name.casefold() == "unknown")
-        for name in names
-    )
-
-
-def _are_parallel(folders: list[_Folder]) -> bool:
-    """As in colour/cat, colour/dog, grey/cat and grey/dog: most of the innermost names are in each."""
-    innermost = [{key[-1] for key in folder.tree if key != folder.key} for folder in folders]
-    shared = set.intersection(*innermost)
-    return len(shared) > 1 and 2 * len(shared) >= len(set.union(*innermost))
-
-
-def _is_no_class(child: _Folder, parent: _Folder) -> bool:
-    name = child.name
-    if name.casefold() in ("mask", "masks") and sum("mask" in n.casefold() for n in parent.children) == 1:
-        stems = {stem(file) for key, file in files_of(parent.tree) if key not in child.tree}
-        return all(stem(file) in stems for _, file in files_of(child.tree))
-    if len(_split_folders(child)) > 1:
-        return True
-    siblings = (other for other in parent.children.values() if other is not child)
-    if child.count >= _MOST * parent.count and child.key not in child.tree:  # As src/ is beside docs/.
-        return any(other.children.keys() != child.children.keys() for other in siblings)
-    if not _NEVER_CLASSES.isdisjoint(words(name)) and any(words(o.name) == words(name) for o in siblings):
-        return True  # As in skin_images_part_1 and skin_images_part_2.
-    if is_container(name):
-        return bool(child.children) or not _NEVER_CLASSES.isdisjoint(words(name))
-    is_word = name.casefold() in ("train", "valid") and not child.children
-    return is_missing(name) or (plain_split(name) is not None and not is_word)

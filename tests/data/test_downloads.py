@@ -369,9 +369,7 @@ def test_wrapping_folders_and_an_archive_change_nothing(tmp_path, monkeypatch, c
     monkeypatch.setenv("TORCH_HOME", str(tmp_path))
     items, expected, _ = READ[case]
     draw = random.Random(case)
-    wrappers = draw.choices(
-        ["archive (1)", "data", "v2.1", "my-project-main", "Images"], k=draw.randint(1, 3)
-    )
+    wrappers = draw.choices(["archive (1)", "data", "v2.1", "project-main", "Images"], k=draw.randint(1, 3))
     write(tmp_path.joinpath("top", *wrappers), *items)
     assert sizes(open_source(shutil.make_archive(tmp_path / "download", "zip", tmp_path / "top"))) == expected
 

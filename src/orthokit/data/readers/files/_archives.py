@@ -141,14 +141,13 @@ def _write(members: Iterator[_Member], root: Path, allowed: int) -> None:
             raise InputError(
                 f"No room to unpack the archive in {root.parent}. Set TORCH_HOME to a place with room."
             )
-        if member.kind == stat.S_IFDIR:
-            continue
         path = root.joinpath(*parts)
         try:
             if new:
                 path.parent.mkdir(parents=True, exist_ok=True)
-            with member.open() as source, path.open("xb") as target:
-                shutil.copyfileobj(source, target, _LONGEST_READ)
+            if member.kind == stat.S_IFREG:
+                with member.open() as source, path.open("xb") as target:
+                    shutil.copyfileobj(source, target, _LONGEST_READ)
         except (FileExistsError, NotADirectoryError):
             raise _Refused(f"it has two files in the place of {member.name!r}") from None
 

@@ -14,6 +14,8 @@ from .certificates import norm_bound as norm_bound
 from .codes import codebook as codebook
 from .config.options import Options as Options
 from .constraints import OrthogonalConstraint as OrthogonalConstraint
+from .constraints import orthogonalize_ as orthogonalize_
+from .constraints import spectral_norm as spectral_norm
 from .data import export_input as export_input
 from .experiments import Comparison as Comparison
 from .experiments import Difference as Difference

@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from oracles import dense_error, layers
+from timm.optim import Lookahead
 from torch import nn
 from torch.nn.utils import parametrizations
 from torch.testing import assert_close
@@ -82,6 +83,8 @@ def test_alike_layers_step_as_they_would_alone():
     [
         (torch.optim.SGD, {"lr": 0.02, "momentum": 0.9}),
         (torch.optim.AdamW, {"lr": 3e-3, "fused": True}),
+        (torch.optim.RMSprop, {"lr": 1e-3}),
+        (lambda parameters: Lookahead(torch.optim.Adam(parameters, 5e-3)), {}),
         (torch.optim.LBFGS, {"max_iter": 3, "line_search_fn": "strong_wolfe"}),
     ],
 )
@@ -94,6 +97,7 @@ def test_a_network_learns_and_stays_orthogonal(kind, settings, digits):
     assert largest_value(model) < 1.1
 
 
+@pytest.mark.filterwarnings("ignore:The constraint is not keeping up")
 @pytest.mark.usefixtures("as_on_a_gpu")
 @pytest.mark.parametrize(("kind", "lr"), [(torch.optim.SGD, 1e4), (torch.optim.Adam, 10.0)])
 def test_a_wild_rate_is_shortened_without_extra_steps(kind, lr, digits):
@@ -178,6 +182,54 @@ def test_attaching_equals_stepping_under_a_subclass_autocast_and_a_scaler(digits
     expected = attached[2].weight - 0.01 * attached[2].weight.grad
     optimizer.step()
     assert_close(attached[2].weight, expected, rtol=0, atol=1e-7)
+
+
+@pytest.mark.parametrize("reads_values", [True, False])
+def test_one_stray_singular_value_gives_one_warning(reads_values, monkeypatch):
+    monkeypatch.setattr(_constraint, "_reads_values", lambda _: reads_values)
+    model = orthogonal_(nn.Sequential(nn.Conv2d(8, 8, 3), nn.Conv2d(8, 8, 3)))
+    optimizer = torch.optim.SGD(model.parameters(), 0.3)
+    OrthogonalConstraint(model, "all").attach(optimizer)
+
+    def shrink_one_filter():
+        for _ in range(101):
+            optimizer.zero_grad()
+            model[1].weight[0].square().sum().backward()
+            optimizer.step()
+
+    with pytest.warns(RuntimeWarning, match="up: 1 has a singular value of 0") as caught:
+        shrink_one_filter()
+    assert len(caught) == 1
+    assert singular_values(model[1], 8).min() < 0.75
+
+
+def test_an_enormous_update_is_shortened_to_the_same_as_a_large_one():
+    results = []
+    for lr in (1e2, 1e12):
+        layer = orthogonal_(nn.Conv2d(8, 8, 3))
+        optimizer = torch.optim.SGD([layer.weight], lr)
+        OrthogonalConstraint(layer).attach(optimizer)
+        layer.weight.grad = torch.randn(8, 8, 3, 3, generator=torch.Generator())
+        optimizer.step()
+        results.append(layer.weight)
+    assert_close(*results)
+
+
+def test_bfloat16_is_used_only_for_updates_that_hide_its_rounding(monkeypatch):
+    monkeypatch.setattr(_constraint, "has_fast_bfloat16", lambda _: True)
+
+    def after_a_step(lr, precision):
+        layer = orthogonal_(nn.Conv2d(48, 48, 3))
+        optimizer = torch.optim.SGD([layer.weight], lr)
+        OrthogonalConstraint(layer, precision=precision).attach(optimizer)
+        layer.weight.grad = torch.randn(48, 48, 3, 3, generator=torch.Generator()) / 42
+        optimizer.step()
+        return singular_values(layer, 5)
+
+    for lr, same, other in [(0.1, "bfloat16", "float32"), (0.001, "float32", "bfloat16")]:
+        values = after_a_step(lr, "auto")
+        assert torch.equal(values, after_a_step(lr, same))
+        assert 0 < (values - after_a_step(lr, other)).abs().max() < 0.006
 
 
 def test_the_head_and_parametrised_layers_are_left_and_reported():

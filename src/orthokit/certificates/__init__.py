@@ -3,5 +3,3 @@
 from orthokit.certificates._bounds import lipschitz_bound, norm_bound
 from orthokit.certificates._certify import CertifiedModel, certify
 from orthokit.certificates._loss import CertifiedLoss
-
-__all__ = ["CertifiedLoss", "CertifiedModel", "certify", "lipschitz_bound", "norm_bound"]

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from itertools import takewhile
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from orthokit._core.isolation import device_of
 from orthokit.certificates._convolution import Axis, convolution_bound
 from orthokit.certificates._trace import trace
 from orthokit.heads import to_linear
-from orthokit.operators import LAYERS, Action, HeadModule, Size
+from orthokit.operators import Action, HeadModule, Size, has_own_forward
 
 
 def norm_bound(layer: nn.Module, input_size: Size = ()) -> float:
@@ -32,7 +31,7 @@ def norm_bound(layer: nn.Module, input_size: Size = ()) -> float:
     """
     action = Action(layer, input_size)
     action.output_count()  # Refuses a size that the layer cannot take.
-    if _has_own_forward(layer):  # It may pad in any way.
+    if has_own_forward(layer):  # It may pad in any way.
         return lipschitz_bound(layer, action.weight.new_zeros(1, *action.input_shape))
     padded = [_padded_axis(layer, index, size) for index, size in enumerate(action.size)]
     bound = convolution_bound(action.weight, action.geometry.groups, [axis for axis, _ in padded])
@@ -68,11 +67,6 @@ def check_batch(inputs: Any) -> None:
         raise InputError(f"Expected a tensor of floats with a sample in each row, not {given}.")
     if not inputs.isfinite().all():
         raise InputError("The inputs hold NaN or infinity.")
-
-
-def _has_own_forward(layer: nn.Module) -> bool:
-    subclasses = takewhile(lambda kind: kind not in LAYERS, type(layer).__mro__)
-    return any({"forward", "_conv_forward"} & vars(owner).keys() for owner in (layer, *subclasses))
 
 
 def _padded_axis(layer: Any, index: int, size: int) -> tuple[Axis, int]:

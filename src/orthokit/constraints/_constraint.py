@@ -1,7 +1,7 @@
 """The constraint over a whole model."""
 
-import inspect
-from typing import Any
+import warnings
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -9,16 +9,30 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from orthokit._core.errors import Diverged, InputError
+from orthokit._core.hardware import has_fast_bfloat16
 from orthokit._core.isolation import no_autocast
+from orthokit.constraints._extremes import squared_extremes
 from orthokit.constraints._selection import select_layers
 from orthokit.constraints._stack import Stack, stacks
 from orthokit.constraints._steps import Distance, bjorck_step_, shorten_update_
-from orthokit.penalties import LayerReport, PenaltyReport, Selection, orthogonality_error, parameter_ids
+from orthokit.penalties import (
+    LayerReport,
+    PenaltyReport,
+    Selection,
+    in_nested_step,
+    orthogonality_error,
+    parameter_ids,
+    unwrap_optimizer,
+)
 
 # From within these limits one step is enough. Past the wider ones, a fixed number of steps is not.
 _NEAR_SPREAD, _NEAR_PEAK = 0.5, 2.0
-_LOST_SPREAD, _LOST_PEAK = 1.0, 4.0
+_LOST_SPREAD, _LOST_PEAK = 0.9, 4.0
 _MOST_EXTRA_STEPS = 50
+# Means can hide one bad singular value, so on a few steps all are computed.
+_FIRST_AUDITS, _AUDIT_EVERY, _AUDIT_TOLERANCE = (25, 100), 250, 0.25
+# bfloat16 moves singular values by up to 0.005, which a larger update hides. Few rows gain nothing from it.
+_BFLOAT16_FROM_UPDATE, _BFLOAT16_FROM_ROWS = 0.02, 48
 _ADVICE = "Lower the learning rate, or use attach(optimizer), which shortens large updates."
 
 
@@ -26,13 +40,16 @@ class OrthogonalConstraint:
     """Keeps ordinary layers orthogonal as they train: ``W ← W − ∇E/8`` after each optimiser step.
 
     ``E`` is :func:`orthogonality_error`. Either :meth:`attach` the constraint to the optimiser, or call
-    :meth:`step` after each of its steps. It keeps no state, so a checkpoint needs nothing from it.
+    :meth:`step` after each of its steps. A checkpoint needs nothing from it.
+    A layer that is thrown too far raises an error, and a singular value that strays by over 0.25 a warning.
 
     Args:
         model: A module whose layers start orthogonal, from ``init.orthogonal_`` or ``orthogonalize_``.
         layers: ``auto`` is every layer but the head. The other choices are the penalty's.
         steps: Steps after each update. More hold the layers closer, and each costs as much as the first.
         max_update: When attached, an update is shortened to about this spectral norm.
+        precision: The type of the matrix products. ``auto`` is float32, but when attached on a CPU that
+            is quicker in bfloat16, it uses that for updates large enough to hide its rounding.
         example: An input, to find the head by. By default a small one is guessed.
 
     >>> from orthokit.init import orthogonal_
@@ -54,13 +71,17 @@ class OrthogonalConstraint:
         *,
         steps: int = 1,
         max_update: float = 0.3,
+        precision: Literal["auto", "float32", "bfloat16"] = "auto",
         example: Any = None,
     ) -> None:
         if not isinstance(steps, int) or steps < 1:
             raise InputError(f"steps must be a whole number of at least 1, not {steps}.")
         if not max_update > 0:
             raise InputError(f"max_update must be above 0, not {max_update}.")
-        self.steps, self.max_update = steps, max_update
+        if precision not in ("auto", "float32", "bfloat16"):
+            raise InputError(f"precision must be 'auto', 'float32' or 'bfloat16', not {precision!r}.")
+        self.steps, self.max_update, self.precision = steps, max_update, precision
+        self._count, self._has_warned = 0, False
         self._rows = select_layers(model, layers, example)
         self._layers = [(name, layer) for name, layer, reason in self._rows if reason is None]
         self._stacks = stacks(self._layers)
@@ -75,15 +96,14 @@ class OrthogonalConstraint:
         """
         for stack in self._stacks:
             self._correct(stack, None)
+        self._audit()
 
     def attach(self, optimizer: Optimizer) -> RemovableHandle:
         """Shorten large updates and step after each ``optimizer.step``, until ``.remove()`` on the result.
 
         It reaches only that optimiser's parameters.
         """
-        # Accelerate's and Lightning's wrappers pass the step on to the real optimiser, which runs the hooks.
-        while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
-            optimizer = inner
+        optimizer = unwrap_optimizer(optimizer)
         owned = parameter_ids(optimizer)
         held = stacks((name, layer) for name, layer in self._layers if id(layer.weight) in owned)
         if not held:
@@ -93,13 +113,14 @@ class OrthogonalConstraint:
         saved: list[Tensor] = []
 
         def before(*_: Any) -> None:
-            if not _in_nested_step(optimizer):
+            if not in_nested_step(optimizer):
                 saved[:] = [stack.read() for stack in held]
 
         def after(*_: Any) -> None:
-            if not _in_nested_step(optimizer):
+            if not in_nested_step(optimizer):
                 for stack in held:
                     self._correct(stack, saved.pop(0))
+                self._audit()
 
         return _Handles(optimizer.register_step_pre_hook(before), optimizer.register_step_post_hook(after))
 
@@ -116,10 +137,13 @@ class OrthogonalConstraint:
     def _correct(self, stack: Stack, before: Tensor | None) -> None:
         kernels = stack.read()
         with no_autocast(kernels.device):
+            use_bfloat16 = self.precision == "bfloat16"
             if before is not None:
-                shorten_update_(stack, kernels, before, self.max_update)
+                norms = shorten_update_(stack, kernels, before, self.max_update)
+                if self.precision == "auto" and _gains_from_bfloat16(kernels):
+                    use_bfloat16 = min(norms.min().item(), self.max_update) >= _BFLOAT16_FROM_UPDATE
             for _ in range(self.steps):
-                distance = bjorck_step_(stack, kernels)
+                distance = bjorck_step_(stack, kernels, use_bfloat16=use_bfloat16)
             if _reads_values(kernels):
                 _finish_(stack, kernels, distance)
             else:
@@ -127,6 +151,42 @@ class OrthogonalConstraint:
                 lost = (distance.spread > _LOST_SPREAD) | (distance.peak > _LOST_PEAK)
                 torch._assert_async(~lost.any(), f"A constrained layer is far from orthogonal. {_ADVICE}")
         stack.write(kernels)
+
+    def _audit(self) -> None:
+        if self._has_warned or _is_recording():
+            return
+        self._count += 1
+        if self._count in _FIRST_AUDITS or self._count % _AUDIT_EVERY == 0:
+            for stack in self._stacks:
+                if problem := _stray_value(stack):
+                    self._has_warned = True
+                    warnings.warn(problem, RuntimeWarning, stacklevel=3)
+                    return
+
+
+def _is_recording() -> bool:
+    is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    return torch.compiler.is_compiling() or is_capturing
+
+
+def _stray_value(stack: Stack) -> str | None:
+    kernels = stack.read()
+    if not kernels.isfinite().all():
+        return None  # The loss shows it.
+    with no_autocast(kernels.device):
+        values = squared_extremes(kernels, stack.taps, density=2).clamp(min=0).sqrt()
+    worst = int((values - 1).abs().argmax())
+    if abs((value := values.flatten()[worst].item()) - 1) <= _AUDIT_TOLERANCE:
+        return None
+    return (
+        f"The constraint is not keeping up: {stack.name_of(worst // 2)} has a singular value of {value:.2f}. "
+        "Lower the learning rate or the weight decay, or raise steps."
+    )
+
+
+def _gains_from_bfloat16(kernels: Tensor) -> bool:
+    is_large = kernels.shape[2] >= _BFLOAT16_FROM_ROWS and kernels.dtype == torch.float32
+    return is_large and _reads_values(kernels) and has_fast_bfloat16(kernels.device)
 
 
 def _reads_values(kernels: Tensor) -> bool:
@@ -137,10 +197,10 @@ def _reads_values(kernels: Tensor) -> bool:
 def _finish_(stack: Stack, kernels: Tensor, distance: Distance) -> None:
     """Take more steps until one has started from near enough."""
     for _ in range(_MOST_EXTRA_STEPS):
-        near = (distance.spread <= _NEAR_SPREAD) & (distance.peak <= _NEAR_PEAK)
-        if near.all():
+        if distance.spread.max().item() <= _NEAR_SPREAD and distance.peak.max().item() <= _NEAR_PEAK:
             return
         distance = bjorck_step_(stack, kernels)
+    near = (distance.spread <= _NEAR_SPREAD) & (distance.peak <= _NEAR_PEAK)
     name = stack.name_of(int(near.int().argmin()))
     if not kernels.isfinite().all():
         raise Diverged(f"The weights of {name} have overflowed or become NaN. Lower the learning rate.")
@@ -157,19 +217,6 @@ def _check_start(stack: Stack) -> None:
             "start so. First call init.orthogonal_(model) on a new model, or orthogonalize_(model) on a "
             "trained one."
         )
-
-
-def _in_nested_step(optimizer: Optimizer) -> bool:
-    """Return whether the calling hook is run by ``super().step()``, inside a step that runs it too.
-
-    Counting calls would go wrong for good after an exception, so the call stack is read.
-    """
-    frame = inspect.currentframe()
-    wrapper = frame = frame and frame.f_back and frame.f_back.f_back
-    while wrapper and frame and (frame := frame.f_back):
-        if frame.f_code is wrapper.f_code and frame.f_locals.get("self") is optimizer:
-            return True
-    return False
 
 
 class _Handles(RemovableHandle):

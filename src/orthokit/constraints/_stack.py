@@ -2,13 +2,14 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from orthokit._core.hardware import at_least_float32
-from orthokit.operators import Geometry, Layer, from_taps, to_taps
+from orthokit.operators import Geometry, Layer
 from orthokit.penalties import fourier_errors
 
 # Larger layers gain nothing from sharing a batch.
@@ -19,53 +20,70 @@ class Stack:
     """Treats alike layers as the groups of one layer.
 
     Their kernels are ``(taps, matrices, rows, columns)`` with ``rows <= columns``, in at least float32.
+    The layout is worked out once, so that a step reads or writes a layer with one strided copy.
     """
 
     def __init__(self, layers: dict[str, Layer]) -> None:
         self.names, self.layers = list(layers), list(layers.values())
-        geometry = Geometry.of(self.layers[0])
-        self.geometry = geometry._replace(groups=geometry.groups * len(layers))
-        self.taps, self.tall = geometry.taps, geometry.outputs > geometry.columns
+        self.geometry = geometry = Geometry.of(self.layers[0])
+        self.taps = geometry.taps
+        sides = sorted((geometry.outputs, geometry.columns))
+        self.shape = (math.prod(self.taps), len(layers) * geometry.groups, *sides)
+        split = _split_view(torch.empty(self.shape, device="meta"), geometry)
+        self._split = split.shape, split.stride()
+        # A stride need not divide the kernel, and then the last tap lacks some phases.
+        self._padded = [taps * phases for taps, phases in zip(self.taps, geometry.phases, strict=True)]
+        self._missing = [full - size for full, size in zip(self._padded, geometry.kernel, strict=True)]
+        self._padding = [side for count in reversed(self._missing) for side in (0, count)]
 
-    def read(self) -> Tensor:
-        """Return a copy of the layers' kernels."""
-        weights = [layer.weight.detach() for layer in self.layers]
-        taps = to_taps(torch.cat(weights) if len(weights) > 1 else weights[0], self.geometry)
-        taps = taps.mT if self.tall else taps
-        kernels = taps.new_empty(taps.shape, dtype=at_least_float32(taps.dtype)).copy_(taps)
-        return kernels.view(math.prod(self.taps), *taps.shape[-3:])
+    def read(self, weights: Sequence[Tensor] | None = None) -> Tensor:
+        """Return a copy of the layers' kernels, or the kernels of these weights in their place."""
+        weights = weights or [layer.weight.detach() for layer in self.layers]
+        kernels = weights[0].new_empty(self.shape, dtype=at_least_float32(weights[0].dtype))
+        for place, weight in zip(kernels.as_strided(*self._split), weights, strict=True):
+            place.copy_((pad(weight, self._padding) if any(self._missing) else weight).view(place.shape))
+        return kernels
 
     def write(self, kernels: Tensor) -> None:
         """Set the layers' weights."""
-        for layer, weight in zip(self.layers, self._weights(kernels).chunk(len(self.layers)), strict=True):
-            layer.weight.detach().copy_(weight)
+        for place, layer in zip(kernels.as_strided(*self._split), self.layers, strict=True):
+            weight = layer.weight.detach()
+            if any(self._missing):
+                padded = place.reshape(*weight.shape[:2], *self._padded)
+                weight.copy_(padded[tuple(map(slice, weight.shape))])
+            else:
+                weight.view(place.shape).copy_(place)
 
     def gradients(self, kernels: Tensor) -> tuple[Tensor, Tensor]:
         """Return each matrix's orthogonality error, and its gradient within the kernel's window."""
         errors, gradients = fourier_errors(kernels, self.taps, gradient=True)
         assert gradients is not None
-        return errors, self.within_window(gradients)
-
-    def within_window(self, kernels: Tensor) -> Tensor:
-        """Zero, in place, the entries that stand for no weight: a stride need not divide the kernel."""
-        geometry = self.geometry
-        # Columns run over the phases and then the inputs, wherever there is more than one tap.
-        split = self._as_taps(kernels).unflatten(-1, (*geometry.phases, geometry.inputs))
-        for axis, (size, phases) in enumerate(zip(geometry.kernel, geometry.phases, strict=True)):
-            if used := size % phases:
-                last_tap = split.select(axis, -1)
-                last_tap.narrow(len(self.taps) + 1 + axis, used, phases - used).zero_()
-        return kernels
+        gradients = gradients.contiguous()
+        for axis, missing in enumerate(self._missing):
+            if missing:
+                last_tap = gradients.as_strided(*self._split).select(4 + 2 * axis, -1)
+                last_tap.narrow(4 + 2 * axis, -missing, missing).zero_()
+        return errors, gradients
 
     def name_of(self, matrix: int) -> str:
         """Return the name of the layer that holds this matrix of the batch."""
-        return self.names[matrix * len(self.names) // self.geometry.groups] or "the layer"
+        return self.names[matrix // self.geometry.groups] or "the layer"
 
-    def _as_taps(self, kernels: Tensor) -> Tensor:
-        return (kernels.mT if self.tall else kernels).view(*self.taps, *self.geometry[:2], -1)
 
-    def _weights(self, kernels: Tensor) -> Tensor:
-        return from_taps(self._as_taps(kernels), self.geometry)
+def _split_view(kernels: Tensor, geometry: Geometry) -> Tensor:
+    """View kernels as padded weights: ``(layers, groups, outputs, inputs, tap, phase, tap, phase, ...)``."""
+    axes, (groups, outputs, inputs) = len(geometry.kernel), geometry[:3]
+    kernels = kernels.mT if outputs > geometry.columns else kernels
+    # Columns may come in any order. With one tap the weight's own copies fastest, and else a long last axis.
+    if len(kernels) == 1:
+        split = kernels.view(*geometry.taps, -1, groups, outputs, inputs, *geometry.phases)
+    else:
+        split = kernels.view(*geometry.taps, -1, groups, outputs, *geometry.phases, inputs).movedim(
+            -1, axes + 3
+        )
+    return split.permute(
+        *range(axes, axes + 4), *(dim for tap in range(axes) for dim in (tap, axes + 4 + tap))
+    )
 
 
 def stacks(layers: Iterable[tuple[str, Layer]]) -> list[Stack]:

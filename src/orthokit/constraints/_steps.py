@@ -20,24 +20,28 @@ class Distance(NamedTuple):
     """About the mean of σ² weighted by (σ² − 1)², which a few large values dominate."""
 
 
-def bjorck_step_(stack: Stack, kernels: Tensor) -> Distance:
+def bjorck_step_(stack: Stack, kernels: Tensor, *, use_bfloat16: bool = False) -> Distance:
     """Move the kernels toward orthogonal, and return how far they were before.
 
     ``K − ∇E/8`` is Björck's iteration at every frequency, and diverges once a singular value passes √5.
     Polyak's step size ``2·E/‖∇E‖²`` is the same near orthogonal kernels, and far from them halves the
     largest values, so the smaller of the two is taken.
     """
-    errors, gradients = stack.gradients(kernels)
+    errors, gradients = stack.gradients(kernels.bfloat16() if use_bfloat16 else kernels)
+    gradients = gradients.to(kernels.dtype)
     peak = squared_norms(gradients) / (16 * errors).clamp(min=torch.finfo(errors.dtype).tiny)
-    kernels.addcmul_(gradients, peak.clamp(min=1).reciprocal_()[:, None, None], value=-1 / 8)
+    kernels.addcmul_(gradients, peak.clamp(min=1).reciprocal_().view(-1, 1, 1), value=-1 / 8)
     return Distance((errors / kernels.shape[2]).sqrt_(), peak)
 
 
-def shorten_update_(stack: Stack, kernels: Tensor, before: Tensor, max_norm: float) -> None:
-    """Scale each matrix's change since ``before`` down to a spectral norm of about ``max_norm``."""
-    update = torch.sub(kernels, before, out=before)
-    kept = (max_norm / _estimated_norms(update, stack.taps)).clamp_(max=1)
-    kernels.addcmul_(update, (kept - 1)[:, None, None])
+def shorten_update_(stack: Stack, kernels: Tensor, before: Tensor, max_norm: float) -> Tensor:
+    """Scale each matrix's change down to a spectral norm of about ``max_norm``, and return the norms."""
+    update = kernels.sub_(before)
+    norms = _estimated_norms(update, stack.taps)
+    # What is kept is added to the old kernel: taking the rest from a huge new one would leave only rounding.
+    kept = (max_norm / norms).clamp_(max=1)
+    torch.addcmul(before, update, kept.view(-1, 1, 1), out=kernels)
+    return norms
 
 
 def _estimated_norms(kernels: Tensor, taps: tuple[int, ...]) -> Tensor:
@@ -47,10 +51,11 @@ def _estimated_norms(kernels: Tensor, taps: tuple[int, ...]) -> Tensor:
     do, or a flat spectrum, as Muon's does.
     """
     # The longest row cannot miss a dominant direction, and every rank and rerun agree on it.
-    longest = torch.linalg.vector_norm(kernels, dim=3, keepdim=True).square_().sum(0).argmax(1, keepdim=True)
+    square, longest = torch.linalg.vector_norm(kernels, dim=3, keepdim=True).square_().sum(0).max(1, True)
     right = kernels.gather(2, longest.expand(len(kernels), -1, 1, kernels.shape[3]))
+    scale = square.clamp_(min=1).rsqrt_()  # The norms of a huge update's products would overflow.
     for _ in range(_POWER_ITERATIONS):
-        right = normalize((right @ kernels.mT).sum(0), dim=2) @ kernels
+        right = normalize((right @ kernels.mT).sum(0).mul_(scale), dim=2) @ kernels
     if len(kernels) > 1:
         grid = [2 * size - 1 for size in taps]
         right = torch.fft.rfftn(right.unflatten(0, taps), grid, tuple(range(len(taps)))).flatten(0, -4)

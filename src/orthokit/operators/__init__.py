@@ -2,6 +2,7 @@
 
 from orthokit.operators._action import Action, Size, check_memory, dense_matrix
 from orthokit.operators._example import with_guessed_example
+from orthokit.operators._forward import has_own_forward
 from orthokit.operators._geometry import CONVOLUTIONS, LAYERS, Geometry, Layer
 from orthokit.operators._layers import (
     check_materialised,

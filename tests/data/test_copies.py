@@ -4,7 +4,7 @@ import io
 import numpy as np
 import pytest
 import torch
-from PIL import Image, ImageEnhance
+from PIL import Image, ImageEnhance, ImageOps
 from safetensors.torch import load, save
 
 from orthokit import InputError
@@ -41,6 +41,10 @@ def turned(image, random):
 
 def rescaled(image, random):
     return image.resize((int(random.integers(11, 40)),) * 2).resize(image.size)
+
+
+def mirrored(image, random):
+    return resaved(ImageOps.mirror(image) if random.random() < 0.5 else image, random)
 
 
 def varied(images, change, seed=0):
@@ -98,7 +102,7 @@ def test_floats_that_differ_by_less_than_a_level_are_different_images():
     assert len(fingerprints(torch.rand(20, 8, 8, 1) / 1000).unique()) == 20
 
 
-@pytest.mark.parametrize("change", [resaved, turned, rescaled])
+@pytest.mark.parametrize("change", [resaved, turned, rescaled, mirrored])
 def test_near_copies_stay_on_one_side_whatever_their_labels(change):
     images = varied(pictures(100).repeat(3, 0), change)
     data = split(train=part(images))
@@ -162,6 +166,15 @@ def test_a_group_stays_whole_though_each_has_the_same_blank_frame():
     assert data.leaks().tolist() == [row for row in data.test.origins if row % 10 == 0]
 
 
+def test_a_tables_group_column_keeps_its_rows_together(tmp_path):
+    written(pictures(100), tmp_path, [f"{number}.png" for number in range(100)])
+    rows = [f"{number}.png,{'ab'[number % 2]},p{number // 4}" for number in range(100)]
+    (tmp_path / "labels.csv").write_text("\n".join(["path,label,group", *rows]))
+    data = decode_splits(open_source(tmp_path / "labels.csv"), FORM)
+    patients = [{int(path.stem) // 4 for path in one.origins} for one in (data.train, data.val, data.test)]
+    assert [len(some) for some in patients] == [18, 2, 5]
+
+
 def test_a_copy_ties_two_groups_together():
     images, groups = pictures(200), np.arange(200) // 2
     images[2::4] = varied(images[::4], resaved)
@@ -193,7 +206,7 @@ def test_the_record_knows_copies_in_later_data_and_nothing_else():
     images = pictures(300)
     data = split(train=part(images))
     learnt, tensors = torch.tensor(sides(data) < 2), data.seen()
-    for later in (np.float32(images), varied(images, resaved), varied(images, turned)):
+    for later in (np.float32(images), *(varied(images, change) for change in (resaved, turned, mirrored))):
         assert matches(tensors, later).equal(learnt)
     assert not matches(tensors, pictures(300, seed=1)).any()
     assert sum(tensor.nbytes for tensor in tensors.values()) <= 48 * len(images)

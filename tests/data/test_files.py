@@ -120,7 +120,7 @@ def test_arrays_on_another_scale_than_the_models_are_refused():
 def test_a_bad_archive_is_explained(tmp_path, arrays, message):
     np.savez(tmp_path / "data.npz", **arrays)
     with pytest.raises(InputError, match=message):
-        open_source(tmp_path / "data.npz")
+        natural_format(open_source(tmp_path / "data.npz").parts["train"].images)
 
 
 def test_the_cut_is_stratified_disjoint_and_spares_small_classes(tmp_path):

@@ -15,12 +15,15 @@ from sklearn.datasets import load_sample_image
 from orthokit import InputError
 from orthokit.data import (
     PixelFormat,
+    decode_splits,
     export_input,
     input_description,
     natural_format,
+    open_source,
     pixel_chunks,
     to_pixels,
 )
+from orthokit.data.images import _format, _pixels
 
 RAMP = np.linspace(0, 1, 48).reshape(6, 8)
 LEVELS = np.round(255 * RAMP)
@@ -284,9 +287,36 @@ def test_floats_on_another_scale_are_refused(trained, given):
     assert to_pixels(noisy[None], form).dtype == torch.float32
     with pytest.raises(InputError, match="Scale them as those were"):
         to_pixels(SCALES[given][None], form)
+    with pytest.raises(InputError, match="Scale them as those were"):
+        next(pixel_chunks(SCALES[given][None], form))
 
 
 @pytest.mark.parametrize("given", ["0 to 1", "0 to 255", "standardised"])
 def test_a_model_of_deep_files_refuses_floats_on_a_usual_scale(given):
     with pytest.raises(InputError, match="white at 4095"):
         to_pixels(SCALES[given][None], PixelFormat(6, 8, 1, file_range=(0, 4095)))
+
+
+@pytest.mark.parametrize("check_first", [True, False])
+def test_the_scale_is_judged_on_the_whole_array_and_a_nan_is_located(monkeypatch, check_first):
+    monkeypatch.setattr(_pixels, "_CHUNK_ENTRIES", 2 * RAMP.size)
+    images = np.stack([RAMP] * 2 + [255 * RAMP] * 2 + [RAMP] * 2)
+    assert len(list(pixel_chunks(images, GREY, check_first=check_first))) == 3
+    images[5, 1, 1] = np.nan
+    with pytest.raises(InputError, match="Image 5 of the array holds NaN"):
+        list(pixel_chunks(images, GREY, check_first=check_first))
+
+
+def test_an_array_is_scanned_once_before_it_is_converted(monkeypatch):
+    images, scanned = np.random.default_rng(0).random((40, 6, 8)), []
+
+    def scan(some, *rest, real=_format.value_range):
+        scanned.append(len(some))
+        return real(some, *rest)
+
+    for module in (_format, _pixels):
+        monkeypatch.setattr(module, "value_range", scan)
+    monkeypatch.setattr(_pixels, "_CHUNK_ENTRIES", 10 * RAMP.size)
+    source = open_source((images, np.arange(40) % 2))
+    decode_splits(source, natural_format(source.parts["train"].images))
+    assert scanned == [40, 10, 10, 10, 10]

@@ -1,8 +1,10 @@
 """Finding near copies among signatures, in a time that grows as ``n log n``."""
 
-from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from orthokit.data._signatures import BITS
@@ -11,7 +13,7 @@ Words = NDArray[np.uint64]
 Rows = NDArray[np.intp]
 
 # A copy differs in at most this many bits, and the next image in _GAP times as many, and _MARGIN more.
-_MOST_BITS, _GAP, _MARGIN = 36, 1.5, 10
+_MOST_BITS, _GAP, _MARGIN = 36, 1.75, 7
 _TABLES, _WINDOW = 16, 16
 _BLOCK = 512
 
@@ -43,35 +45,36 @@ class Index:
         Near copies are close, and stand apart: the next image is much farther than any of them. Closeness
         alone would join handwritten ones, of which thousands are more alike than a photo and its JPEG.
         """
-        pairs = [np.empty((2, 0), np.intp)]
-        most = most_copies(len(self._rows)) - own
-        for rows, candidates in self._candidates(queries):
-            apart = self._apart(queries[rows], candidates)
-            apart[:, 1:][candidates[:, 1:] == candidates[:, :-1]] = BITS
-            if own:
-                apart[self._rows[candidates] == rows[:, None]] = BITS
-            nearest = np.sort(apart, 1)[:, : most + 1]
-            gaps = (nearest[:, :-1] <= _MOST_BITS) & (nearest[:, 1:] >= _GAP * nearest[:, :-1] + _MARGIN)
-            if len(self._rows) > _WINDOW:  # Running out of candidates is then no sign that none is left.
-                gaps &= nearest[:, 1:] < BITS
-            reach = np.where(gaps, nearest[:, :-1], np.int32(-1)).max(1)
-            query, place = np.nonzero(apart <= reach[:, None])
-            pairs.append(np.stack([rows[query], self._rows[candidates[query, place]]]))
-        found, copies = np.concatenate(pairs, 1)
+        usable = np.flatnonzero(queries[:, 0].any(1) & bool(len(self._rows)))
+        blocks = (usable[start : start + _BLOCK] for start in range(0, len(usable), _BLOCK))
+        jobs = product(blocks, (queries[:, :-1], queries[:, -1:]))  # A mirror image sorts elsewhere.
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            pairs = list(pool.map(lambda job: self._pairs(*job, own), jobs))
+        found, copies = np.concatenate([np.empty((2, 0), np.intp), *pairs], 1)
         return found, copies
 
-    def _candidates(self, queries: Words) -> Iterator[tuple[Rows, Rows]]:
-        """Yield some queries, and for each the sorted places of the signatures beside it in any table."""
-        usable = np.flatnonzero(queries[:, 0].any(1) & bool(len(self._rows)))
+    def _pairs(self, rows: Rows, views: Words, own: bool) -> Rows:
+        candidates = self._candidates(views[rows, 0])
+        apart = self._apart(views[rows], candidates)
+        apart[:, 1:][candidates[:, 1:] == candidates[:, :-1]] = BITS
+        if own:
+            apart[self._rows[candidates] == rows[:, None]] = BITS
+        close = apart.min(1) <= _MOST_BITS
+        rows, candidates, apart = rows[close], candidates[close], apart[close]
+        nearest = np.sort(apart, 1)[:, : most_copies(len(self._rows)) - own + 1]
+        gaps = (nearest[:, :-1] <= _MOST_BITS) & (nearest[:, 1:] >= _GAP * nearest[:, :-1] + _MARGIN)
+        if len(self._rows) > _WINDOW:  # Running out of candidates is then no sign that none is left.
+            gaps &= nearest[:, 1:] < BITS
+        reach = np.where(gaps, nearest[:, :-1], np.int32(-1)).max(1)
+        query, place = np.nonzero(apart <= reach[:, None])
+        return np.stack([rows[query], self._rows[candidates[query, place]]])
+
+    def _candidates(self, queries: Words) -> Rows:
+        """Return for each query the sorted places of the signatures beside it in any table."""
         window, tables = np.arange(_WINDOW) - _WINDOW // 2, np.arange(_TABLES)[:, None]
-        for start in range(0, len(usable), _BLOCK):
-            rows = usable[start : start + _BLOCK]
-            keys = _keys(queries[rows, 0])
-            places = np.stack(
-                [known.searchsorted(key) for known, key in zip(self._keys, keys, strict=True)], 1
-            )
-            beside = self._orders[tables, (places[..., None] + window) % len(self._rows)]
-            yield rows, np.sort(beside.reshape(len(rows), -1), 1)
+        places = [known.searchsorted(key) for known, key in zip(self._keys, _keys(queries), strict=True)]
+        beside = self._orders[tables, (np.stack(places, 1)[..., None] + window) % len(self._rows)]
+        return np.sort(beside.reshape(len(queries), -1), 1)
 
     def _apart(self, queries: Words, candidates: Rows) -> NDArray[np.uint16]:
         words = np.ascontiguousarray(self._signatures.take(candidates, 0).transpose(2, 0, 1))

@@ -14,7 +14,7 @@ from orthokit.data._signatures import BITS, signatures
 from orthokit.data.images import Chunk, PixelFormat, fingerprints
 
 # Files of one Roboflow name need only resemble each other. That is needed, as many are called "image_jpg".
-_MOST_BITS_IF_NAMED = 80
+_MOST_BITS_IF_NAMED = 78
 _NO_HASHES = torch.empty(0, dtype=torch.long)
 _EMPTY = {
     "exact": _NO_HASHES,

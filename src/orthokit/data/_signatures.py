@@ -13,27 +13,27 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 BITS = 256
-TURNS = (0, -4, 4, -8, 8)
-"""In degrees. An image is compared with another as it is, and turned by each of these."""
 
+# An image is compared with another in several views: turned by each of these degrees, and lastly mirrored.
+_TURNS = (0, -4, 4, -8, 8, 0)
 _SIDE, _SMALLEST_SIDE = 16, 8
-_LUMA_BAND, _CHROMA_BAND = 8, 4
+_LUMA_BAND, _CHROMA_BAND = 12, 4
 _LUMA_CHROMA = np.array([[0.299, 0.587, 0.114], [0.5, -0.5, 0], [-0.25, -0.25, 0.5]])
 _BLOCK_ENTRIES = 2**20
 
 
 def signatures(pixels: Tensor) -> NDArray[np.uint64]:
-    """Return ``(images, turns, 4)`` words. They are zero for an image too flat or too small to compare."""
+    """Return ``(images, views, 4)`` words. They are zero for an image too flat or too small to compare."""
     count, height, width, channels = pixels.shape
-    found = np.zeros((count, len(TURNS), BITS // 64), np.uint64)
+    found = np.zeros((count, len(_TURNS), BITS // 64), np.uint64)
     if min(height, width) < _SMALLEST_SIDE:
         return found
-    step = max(1, _BLOCK_ENTRIES // max(height * width * channels, len(TURNS) * BITS))
+    step = max(1, _BLOCK_ENTRIES // max(height * width * channels, len(_TURNS) * BITS))
     for start in range(0, count, step):
         planes = _thumbnails(pixels[start : start + step].numpy(force=True))
         bands = zip(planes, (_LUMA_BAND, _CHROMA_BAND, _CHROMA_BAND), strict=False)
         waves = np.concatenate(
-            [(plane @ _waves(band)).reshape(len(plane), len(TURNS), -1) for plane, band in bands], 2
+            [(plane @ _waves(band)).reshape(len(plane), len(_TURNS), -1) for plane, band in bands], 2
         )
         mixes = waves.reshape(-1, waves.shape[2]) @ _mixing()[: waves.shape[2]]
         words = np.packbits(mixes > 0).view("<u8").reshape(-1, *found.shape[1:])
@@ -60,12 +60,13 @@ def _overlaps(length: int) -> NDArray[np.float32]:
 
 @functools.cache
 def _waves(band: int) -> NDArray[np.float64]:
-    """Return cosines of each turn as columns. They fade towards the corners, which a turn fills or crops."""
+    """Return cosines of each view as columns. They fade towards the corners, which a turn fills or crops."""
     y, x = (np.indices((_SIDE, _SIDE)).reshape(2, -1, 1, 1) + 0.5) / _SIDE - 0.5
     window = np.cos(np.pi / 2 * np.minimum(np.hypot(x, y) / 0.52, 1) ** 2)
     u, v = np.array([(u, v) for u in range(band) for v in range(band) if 0 < u * u + v * v < band**2]).T
-    angles = np.radians(TURNS)[:, None]
+    angles = np.radians(_TURNS)[:, None]
     across, down = x * np.cos(angles) - y * np.sin(angles), x * np.sin(angles) + y * np.cos(angles)
+    across[:, -1] *= -1
     waves = np.cos(np.pi * u * (across + 0.5)) * np.cos(np.pi * v * (down + 0.5))
     waves -= (waves * window).sum(0) / window.sum()
     # A photo's amplitude falls with frequency, and the lowest few would otherwise decide every bit.

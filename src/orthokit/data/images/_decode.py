@@ -23,6 +23,7 @@ Reader = Callable[[int, Image.Image, IO[bytes] | None], None]
 """Takes a position, the image and its file. With no file the image is the caller's, and must not change."""
 
 _THREADS = min(16, os.cpu_count() or 1)
+_READ_AT_ONCE = 2**18
 _limit_lock = threading.Lock()
 
 
@@ -62,9 +63,13 @@ def _binary(item: Path | bytes) -> IO[bytes]:
     """Given a path instead, Pillow maps an uncompressed TIFF into memory, and scrambles a rotated one."""
     if isinstance(item, bytes):
         return io.BytesIO(item)
-    if not stat.S_ISREG(item.stat().st_mode):  # Opening a pipe would wait for ever.
+    found = item.stat()
+    if not stat.S_ISREG(found.st_mode):  # Opening a pipe would wait for ever.
         raise ValueError("not a regular file")
-    return item.open("rb")
+    if found.st_size > _READ_AT_ONCE:
+        return item.open("rb")
+    with item.open("rb", buffering=0) as file:  # Each further call to the system would switch threads.
+        return io.BytesIO(file.read())
 
 
 def _opened(file: IO[bytes]) -> Image.Image:

@@ -19,7 +19,7 @@ _TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-_SMALLEST_DRAFT = 64  # A smaller one saves little time, and its coarser filter shows.
+_SMALLEST_DRAFT = 40  # A smaller one shows its coarser filter.
 
 
 def upright_shape(image: Image.Image) -> tuple[int, int, int]:

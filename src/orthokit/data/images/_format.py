@@ -18,6 +18,7 @@ from orthokit.data.images._display import upright_shape
 Images = list[Path] | NDArray[Any]
 
 _FILES_MEASURED, _FILES_DECODED = 1000, 200
+_BLOCK_ENTRIES = 2**18
 _HOT_PIXELS = 1e-4  # The fraction of a file's values, at each end, that may lie outside its range.
 
 
@@ -68,12 +69,18 @@ def channels_last(images: NDArray[Any], origin: str) -> NDArray[Any]:
     return images
 
 
-def value_range(images: NDArray[Any], origin: str = "The array") -> tuple[float, float]:
-    """Return the darkest and the brightest value that the images may hold."""
-    darkest, brightest = (0, 255) if images.dtype == np.uint8 else (float(images.min()), float(images.max()))
-    if not math.isfinite(brightest - darkest):
-        raise InputError(f"{origin} holds NaN or infinity. Remove or fill in those images.")
-    return darkest, brightest
+def value_range(images: NDArray[Any], start: int = 0) -> Range:
+    """Return the darkest and the brightest value that the images may hold. ``start`` images came before."""
+    if images.dtype == np.uint8:
+        return 0, 255
+    ends, size = [], max(1, _BLOCK_ENTRIES // images[0].size)
+    for first in range(0, len(images), size):  # A block is read once, and is then in the processor's cache.
+        block = images[first : first + size]
+        ends += [float(block.min()), float(block.max())]
+        if not math.isfinite(ends[-1] - ends[-2]):
+            number = start + first + np.isfinite(block).all((1, 2, 3)).argmin()
+            raise InputError(f"Image {number} of the array holds NaN or infinity. Remove it, or fill it in.")
+    return min(ends), max(ends)
 
 
 def natural_format(images: Images, *, legacy: bool = False) -> PixelFormat:

@@ -44,21 +44,26 @@ class Chunk(NamedTuple):
         return [item if isinstance(item, Path) else None for item in self.inputs]
 
 
-def pixel_chunks(images: Iterable[ImageInput] | NDArray[Any], form: PixelFormat) -> Iterator[Chunk]:
-    """Yield the images in one format: uint8 from files and bytes, and otherwise float32."""
+def pixel_chunks(
+    images: Iterable[ImageInput] | NDArray[Any], form: PixelFormat, *, check_first: bool = True
+) -> Iterator[Chunk]:
+    """Yield the images in one format: uint8 from files and bytes, and otherwise float32.
+
+    Without ``check_first`` an array is read only once, and a wrong scale is refused after its last chunk.
+    """
     if form.white is None and (not isinstance(images, np.ndarray) or images.dtype == np.uint8):
         raise InputError(
             "The training arrays ran neither from 0 to 1 nor from 0 to 255, so files and uint8 arrays cannot "
             "be matched to them. Pass float arrays that are scaled as those were."
         )
     if isinstance(images, np.ndarray):
-        return _array_chunks(channels_last(images, "The array"), form)
+        return _array_chunks(channels_last(images, "The array"), form, check_first)
     return file_chunks(images, form)
 
 
 def to_pixels(images: Iterable[ImageInput] | NDArray[Any], form: PixelFormat) -> Tensor:
     """Return all the images in memory."""
-    chunks = list(pixel_chunks(images, form))
+    chunks = list(pixel_chunks(images, form, check_first=False))
     if failures := [failure for chunk in chunks for failure in chunk.failures]:
         raise unreadable_error(failures, skippable=False)
     return torch.cat([chunk.pixels for chunk in chunks])
@@ -111,19 +116,24 @@ def file_chunks(
         start += len(items)
 
 
-def _array_chunks(images: NDArray[Any], form: PixelFormat) -> Iterator[Chunk]:
+def _array_chunks(images: NDArray[Any], form: PixelFormat, check_first: bool) -> Iterator[Chunk]:
     black, white = form.file_range or (0, form.white or 255)
-    if images.dtype != np.uint8:
-        _check_scale(images, form)
+    ends: list[float] = []
+    if check_first:
+        _check_scale(*value_range(images), images.dtype, form)
     size = max(1, _CHUNK_ENTRIES // max(images[0].size, math.prod(form.shape)))
     for start in range(0, len(images), size):
         some = given = images[start : start + size]
+        if not check_first:
+            ends += value_range(some, start)
         if some.dtype != np.uint8:
             some = (some - np.float64(black) if black else some).astype(np.float32)
             some *= np.float32(255 / (white - black))
             some = some.clip(0, 255).round() if form.file_range else some
         rows = list(range(start, start + len(some)))
         yield Chunk(_resized_as_files(some, form), rows, given, [], array_keys(some))
+    if not check_first:
+        _check_scale(min(ends), max(ends), images.dtype, form)
 
 
 def _resized_as_files(images: NDArray[Any], form: PixelFormat) -> Tensor:
@@ -144,10 +154,11 @@ def _resized_as_files(images: NDArray[Any], form: PixelFormat) -> Tensor:
     return torch.from_numpy(pixels)
 
 
-def _check_scale(images: NDArray[Any], form: PixelFormat) -> None:
+def _check_scale(darkest: float, brightest: float, dtype: np.dtype[Any], form: PixelFormat) -> None:
     """Refuse values that are plainly on another scale. Noise and the overshoot of a filter pass."""
-    darkest, brightest = value_range(images)
-    fractions = images.dtype.kind in "fb"
+    if dtype == np.uint8:
+        return
+    fractions = dtype.kind in "fb"
     if form.file_range:
         low, high = form.file_range
         top = 255 if high > 1000 else 1 if high > 4 else -math.inf  # Of a usual scale that lies far below.

@@ -51,7 +51,7 @@ def store(images: Images, form: PixelFormat, *, progress: bool) -> Stored:
     ):
         whole, keys = shared_tensor(images), torch.tensor(array_keys(images))
         return Stored(whole, torch.arange(len(whole)), list(range(len(whole))), fingerprints(whole), keys, [])
-    return gathered(pixel_chunks(images, form))
+    return gathered(pixel_chunks(images, form, check_first=False))
 
 
 def gathered(chunks: Iterable[Chunk]) -> Stored:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from orthokit._core.errors import InputError
 from orthokit._core.limits import MOST_ARCHIVE_BYTES
-from orthokit.data.images import channels_last, value_range
+from orthokit.data.images import channels_last
 from orthokit.data.readers._source import Part, Source
 from orthokit.data.readers.files import doubtful_classes, plain_split, some, words
 
@@ -78,7 +78,6 @@ def read_arrays(arrays: dict[str, Any], name: str, origin: str) -> Source:
     for split in splits:
         x, y = f"x_{split} in {origin}", f"y_{split} in {origin}"
         images[split] = channels_last(as_array(arrays[f"x_{split}"], x), x)
-        value_range(images[split], x)
         labels[split] = _labels(as_array(arrays[f"y_{split}"], y), len(images[split]), y)
     values, indices = np.unique(np.concatenate(list(labels.values())), return_inverse=True)
     ends = np.cumsum([len(part) for part in labels.values()])

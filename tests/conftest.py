@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import settings
 from PIL import Image
+from torch import nn
 
 from orthokit import init
 
@@ -47,3 +48,18 @@ def brief_sup_walsh():
     """A comparison trains its Sup-Walsh arm many times, and these tests are not about what that learns."""
     with mock.patch.object(init, "sup_walsh_", functools.partial(init.sup_walsh_, steps=2, projection="pca")):
         yield
+
+
+@pytest.fixture(scope="session")
+def pretrained(digits):
+    """A small network that has been trained, which takes the path of a published one with no download."""
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        body = [nn.Conv2d(1, 12, 3), nn.BatchNorm2d(12), nn.ReLU(), nn.Conv2d(12, 12, 3), nn.ReLU()]
+        model = nn.Sequential(*body, nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(48, 10))
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    for images, labels in list(zip(*(part[900:].split(50) for part in digits), strict=True)) * 3:
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model((images - 0.3) / 0.37), labels).backward()
+        optimizer.step()
+    return model.eval()

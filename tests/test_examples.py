@@ -1,3 +1,4 @@
+import csv
 import runpy
 from pathlib import Path
 from unittest import mock
@@ -31,3 +32,16 @@ def test_signals():
     found = runpy.run_path(str(EXAMPLES / "signals.py"))
     assert found["baseline"].mean() > 60
     assert 0 < found["difference"].reach < 5
+
+
+def test_with_tensorboard(tmp_path, monkeypatch):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    monkeypatch.chdir(tmp_path)
+    history = runpy.run_path(str(EXAMPLES / "with_tensorboard.py"))["run"].path / "history.csv"
+    logged = [
+        event.value for event in EventAccumulator("runs/tensorboard").Reload().Scalars("validation_loss")
+    ]
+    rows = csv.DictReader(history.read_text().splitlines())
+    assert logged == pytest.approx([float(row["validation_loss"]) for row in rows])
+    assert len(logged) == 3

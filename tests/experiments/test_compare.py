@@ -1,5 +1,6 @@
 import dataclasses
 import shlex
+import shutil
 import time
 from unittest import mock
 
@@ -13,7 +14,8 @@ import orthokit as ok
 from orthokit._core.distributed import World
 from orthokit.cli import main
 from orthokit.data import open_source
-from orthokit.experiments import _budget, _compare, _trials, make_plan, paired_difference
+from orthokit.experiments import _budget, _compare, _trials, paired_difference
+from orthokit.training import make_plan
 
 pytestmark = pytest.mark.usefixtures("brief_sup_walsh")
 QUICK = {"width": 0.03, "epochs": 1, "share": 0.4, "device": "cpu", "report": False, "progress": False}
@@ -59,7 +61,7 @@ def planted(tmp_path_factory):
     plain = {"head": "linear", "penalty": "none", "init": "data"}
     arms = {
         "baseline": plain,
-        "twin": dict(plain),
+        "twin": plain | {"momentum": 0.76},  # Other runs, which are no better and no worse.
         "ruined": plain | {"init": "default", "penalty": "conv", "strength": 1e4},
     }
     with mock.patch.object(_compare, "arms_for", return_value=arms):
@@ -72,6 +74,7 @@ def test_a_planted_difference_is_found_and_no_other(planted):
         "cannot tell",
         "worse",
     ]
+    assert planted.arms[1].difference.reach > 0
     assert "Worse than the tuned baseline: ruined." in repr(planted)
 
 
@@ -102,23 +105,69 @@ def test_the_test_labels_choose_nothing(planted, tmp_path):
     assert ok.load(other.best).options == ok.load(planted.best).options
 
 
+def test_an_interrupted_overwrite_loses_nothing_and_damage_is_found(planted, tmp_path):
+    folder = shutil.copytree(planted.path, tmp_path / "compare")
+    before = {path: path.read_bytes() for path in folder.rglob("*.*")}
+    options = QUICK | {"out": folder, "overwrite": True, "seeds": 2, "width": 0.04}
+    with (
+        mock.patch.object(_trials, "_trial", side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        ok.compare("digits", **options)
+    assert {path: path.read_bytes() for path in before} == before
+    ok.compare("digits", **options)
+    assert {*folder.rglob("*.*")} == before.keys()
+    (folder / "runs.jsonl").write_text((folder / "runs.jsonl").read_text().replace("[0.", "[1.", 1))
+    with pytest.raises(ok.InputError, match="damaged"):
+        ok.compare("digits", **options | {"overwrite": False})
+
+
+def test_small_uneven_data_is_cross_validated_on_the_balanced_accuracy(planted, digits, tmp_path):
+    rows = torch.cat([(digits[1] == digit).nonzero()[:count, 0] for digit, count in ((3, 80), (8, 20))])
+    data, options = [part[rows] for part in digits], QUICK | {"share": 1, "balance": True, "seeds": 2}
+    with mock.patch.object(_trials, "class_weights", side_effect=_trials.class_weights) as weights:
+        found = ok.compare(data, out=tmp_path, **options)
+    assert "3-fold cross-validation" in found.method
+    assert weights.call_args_list[0].args[0].bincount().tolist() == [64, 16]
+    # Naming the common class alone would score 80% of the images, and 50% of the classes.
+    assert found.arms[-1].validation_accuracy < 0.7
+    assert ok.load(found.best).options["momentum"] == 0.75
+
+
+@pytest.mark.parametrize(("gained", "leader"), [(2, "baseline"), (15, "other")])
+def test_the_baseline_stays_best_unless_it_is_beaten_beyond_noise(gained, leader):
+    plan = make_plan(open_source("digits"), ok.Options(), World(torch.device("cpu")))
+    judged = {
+        name: [{"val_right": _trials._packed(torch.arange(80) < count)}]
+        for name, count in {"baseline": 50, "other": 50 + gained}.items()
+    }
+    assert _trials._leader(judged, np.zeros(80, int), plan) == leader
+
+
 @pytest.mark.parametrize(
-    ("epoch", "minutes", "options"),
+    ("fixed", "epoch", "minutes", "options", "search_runs"),
     [
-        (1, None, {"epochs": 14}),
-        (20, 2, {"epochs": 4}),
-        (600, None, {"epochs": 1}),
-        (600, 5, {"epochs": 1, "share": 0.33}),
+        (0.5, 0.01, None, {"epochs": 14}, 5),
+        (0.5, 1, 2, {"epochs": 4}, 5),
+        (0.5, 30, None, {"epochs": 1}, 5),
+        (0.5, 30, 5, {"epochs": 1, "share": 0.33}, 5),
+        (3, 1, 1, {"epochs": 1}, 1),
     ],
 )
-def test_runs_are_cut_to_fit_and_the_default_budget_stretches(epoch, minutes, options):
+def test_runs_are_cut_to_fit_and_the_default_budget_stretches(fixed, epoch, minutes, options, search_runs):
     plan = make_plan(open_source("digits"), ok.Options(), World(torch.device("cpu")))
-    with mock.patch.object(_budget, "_pilot", return_value=_budget._Costs(15, epoch, 0)):
-        assert (
-            _budget.fit_budget(plan, ok.Options(), {}, 5, minutes, time.perf_counter())["options"] == options
-        )
+    costs, arms = _budget._Costs(fixed, epoch / len(plan.data.train), 0), {"baseline": {}, "other": {}}
+    with mock.patch.object(_budget, "_pilot", return_value=costs):
+        budget = _budget.fit_budget(plan, ok.Options(), arms, 5, minutes, time.perf_counter())
+    assert (budget["options"], budget["search_runs"]) == (options, search_runs)
 
 
-def test_an_impossible_budget_is_refused(tmp_path):
-    with pytest.raises(ok.InputError, match="Raise --minutes"):
-        ok.compare("digits", out=tmp_path, minutes=1e-3, **QUICK)
+def test_seeds_after_the_second_yield_to_the_deadline():
+    assert [len(list(_trials._in_time(range(5), time.perf_counter() + left))) for left in (-1, 99)] == [2, 5]
+
+
+def test_an_impossible_budget_is_refused_before_any_other_arm_is_tried(tmp_path):
+    with mock.patch.object(_budget, "_pilot", side_effect=_budget._pilot) as pilot:  # noqa: SIM117
+        with pytest.raises(ok.InputError, match="Raise --minutes"):
+            ok.compare("digits", out=tmp_path, minutes=1e-3, **QUICK)
+    assert (pilot.call_count, list(tmp_path.iterdir())) == (1, [])

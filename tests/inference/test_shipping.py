@@ -1,8 +1,11 @@
 """Predicting and exporting."""
 
 import csv
+import io
 import json
 import os
+import pickle
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -92,3 +95,63 @@ def test_training_names_what_it_skipped_and_what_it_was_tested_on(tmp_path, writ
     notes = capsys.readouterr().err
     assert "bad.jpg" in notes
     assert str(tmp_path / "data/test/b/11.png") in notes
+
+
+def test_whatever_a_service_holds_gives_the_files_answer(run, photos):
+    classifier, file = ok.load(run), photos / "two/0.png"
+    array = np.array(image := Image.open(file))
+    forms = [
+        *(str(file), file.read_bytes(), io.BytesIO(file.read_bytes()), image, image.convert("RGBA")),
+        *(
+            array,
+            array / 255,
+            np.dstack([array] * 3),
+            torch.tensor(array)[None],
+            torch.tensor(array / 255).half(),
+        ),
+    ]
+    wanted = classifier.probabilities(file)
+    for form in forms:
+        torch.testing.assert_close(classifier.probabilities(form), wanted, atol=2e-3, rtol=0)
+    forms[2].seek(0)
+    torch.testing.assert_close(
+        classifier.probabilities(forms), wanted.expand(len(forms), -1), atol=2e-3, rtol=0
+    )
+    path, label, confidence = prediction = classifier.predict(image)[0]
+    assert (path, label, confidence, prediction.radius) == (None, "two", pytest.approx(wanted.max()), None)
+    assert pickle.loads(pickle.dumps(prediction)).unknown is False
+    with pytest.raises(ok.InputError, match="not dict"):
+        classifier.predict([{}])
+
+
+def test_an_embedding_is_what_the_head_reads(run, photos):
+    classifier = ok.load(run, "cpu")
+    scores = ok.to_linear(classifier.model[-1])(classifier.embed(photos)) / classifier.spec.temperature
+    known = torch.tensor([not one.unknown for one in classifier.predict(photos)])
+    torch.testing.assert_close(
+        scores.softmax(1)[known], classifier.probabilities(photos)[known], atol=1e-4, rtol=0
+    )
+
+
+def test_blank_frames_and_noise_are_unknown_everywhere(run, photos, tmp_path, capsys):
+    shutil.copytree(photos / "one", tmp_path / "data/one")
+    (junk := tmp_path / "data/junk").mkdir()
+    Image.new("L", (8, 8), 200).save(junk / "blank.png")
+    Image.fromarray(np.random.default_rng(0).integers(256, size=(8, 8), dtype=np.uint8)).save(
+        junk / "noise.png"
+    )
+    (junk / "notes.txt").write_text("not an image")
+    main(["predict", str(run.path), str(junk)])
+    output = capsys.readouterr()
+    rows = list(csv.DictReader(output.out.splitlines()))
+    assert [(row["unknown"], float(row["confidence"]) < 0.4) for row in rows] == [("true", True)] * 2
+    assert "notes.txt" in output.err
+    assert ok.evaluate(run, tmp_path / "data")["other_classes"] == {
+        "names": ["junk"],
+        "images": 2,
+        "flagged_unknown": 2,
+    }
+    session = onnxruntime.InferenceSession(ok.export(run, tmp_path / "model.onnx"))
+    files = [*junk.glob("*.png"), photos / "two/0.png"]
+    images = ok.export_input(files, session.get_modelmeta().custom_metadata_map["input"])
+    assert session.run(["unknown"], {"images": images})[0].tolist() == [True, True, False]

@@ -146,6 +146,7 @@ def test_resuming_refuses_other_options_other_data_and_a_damaged_state(tmp_path,
     state = (tmp_path / "resume.pt").read_bytes()
     for damage in (
         lambda path: path.write_bytes(state[:999]),
+        lambda path: path.write_bytes(state[:20000] + bytes(3000) + state[23000:]),
         lambda path: torch.save(random.Random(), path),
     ):
         damage(tmp_path / "resume.pt")

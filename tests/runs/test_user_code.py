@@ -1,0 +1,111 @@
+"""A user's own network, transform and callbacks."""
+
+import copy
+import csv
+import json
+import runpy
+import shlex
+from unittest import mock
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from torch import nn
+
+import orthokit as ok
+from orthokit.cli import main
+from orthokit.experiments import _compare
+
+QUICK = {"epochs": 4, "report": False, "progress": False}
+CODE = """
+from torch import nn
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.out, self.first, self.second = nn.Linear(256, 7), nn.Conv2d(1, 8, 3), nn.Conv2d(8, 16, 3)
+
+    def forward(self, x):
+        return self.out(self.second(self.first(x).relu()).relu().view(x.shape[0], -1))
+
+def dim(images):
+    return 0.9 * images
+"""
+
+
+@pytest.fixture
+def code(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine.py").write_text(CODE)
+    return runpy.run_path("mine.py")
+
+
+def test_a_module_trains_unchanged_and_is_passed_again_to_predict(code, digits):
+    model = code["Net"]()
+    before = copy.deepcopy(model.state_dict())
+    run = ok.train("digits", model=model, **QUICK | {"report": True})
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert ok.evaluate(run, "digits", model=code["Net"])["accuracy"] > 0.9
+    for other, message in (
+        (None, "Pass it again"),
+        (nn.Sequential(nn.Flatten(), nn.Linear(64, 3)), "differ"),
+    ):
+        with pytest.raises(ok.InputError, match=message):
+            ok.load(run, model=other)
+
+
+def test_the_commands_take_a_file_which_no_model_file_names(code, write_folder, tmp_path, capsys):
+    write_folder(tmp_path / "data", {"a": 0, "b": 1}, count=30)
+    own = ["--model", "mine.py:Net"]
+    main(["train", "data", "--out", "run", "--transform", "mine.py:dim", "--lr", "0.01", "--no-report", *own])
+    assert b"mine.py" not in (tmp_path / "run/model.safetensors").read_bytes()
+    main(["export", "run", "model.onnx", *own])
+    main(["inspect", "run", *own])
+    capsys.readouterr()
+    main(["evaluate", "run", "data", *own])
+    assert json.loads(capsys.readouterr().out)["accuracy"] == 1
+    main(["predict", "run", "data/b/0.png", *own])
+    (row,) = csv.DictReader(capsys.readouterr().out.splitlines())
+    session = onnxruntime.InferenceSession("model.onnx")
+    images = ok.export_input("data/b/0.png", session.get_modelmeta().custom_metadata_map["input"])
+    assert session.run(None, {"images": images})[0][0, 1] == pytest.approx(float(row["confidence"]), abs=1e-4)
+
+
+def test_compare_takes_it_too_and_prints_a_command_that_runs(code):
+    arms = {"baseline": {"head": "linear", "penalty": "none", "init": "default"}}
+    with mock.patch.object(
+        _compare, "arms_for", return_value=arms | {"code head": arms["baseline"] | {"head": "code"}}
+    ):
+        found = ok.compare("digits", model="mine.py:Net", seeds=2, share=0.3, **QUICK | {"epochs": 1})
+    main([*shlex.split(found.command)[1:], "--out", "again", "--no-report"])
+    assert ok.load("again", model=code["Net"]).options == ok.load(found.best, model=code["Net"]).options
+
+
+def test_a_transform_gets_each_training_batch_from_0_to_1_and_no_other(tmp_path):
+    batches = []
+
+    def blank(images):
+        batches.append(images)
+        return torch.rand_like(images)
+
+    run = ok.train(
+        "digits", out=tmp_path, width=0.06, transform=blank, init="default", **QUICK | {"epochs": 1}
+    )
+    seen = torch.cat(batches)
+    assert (seen.shape[1:], seen.min(), seen.max()) == ((1, 8, 8), 0, 1)
+    assert 0 <= len(seen) - run.metrics["images"]["train"] < len(batches)
+    assert run.metrics["test_accuracy"] < 0.3
+    with pytest.raises(ok.InputError, match="transform must map"):
+        ok.train("digits", out=tmp_path / "bad", transform=lambda images: images[0], **QUICK)
+
+
+def test_callbacks_get_the_rows_of_the_history(tmp_path):
+    rows = []
+    run = ok.train(
+        "digits", out=tmp_path, width=0.06, lr=0.02, schedule="steps", callbacks=[rows.append], **QUICK
+    )
+    saved = list(csv.DictReader((run.path / "history.csv").read_text().splitlines()))
+    assert [{name: float(value) for name, value in row.items()} for row in saved] == rows
+    assert [row["lr"] for row in rows] == pytest.approx(0.02 * 0.2 ** np.arange(4))
+    assert rows[-1]["validation_loss"] < rows[0]["validation_loss"]

@@ -11,7 +11,7 @@ from orthokit.cli._commands import app
 
 NOTICE = "Generated from the source by `python docs/generate.py`."
 SUBPACKAGES = ("analysis", "codes", "init", "report")
-COMMANDS = ("train", "predict", "evaluate", "export", "compare", "inspect", "reproduce", "codes")
+COMMANDS = ("train", "predict", "evaluate", "update", "export", "compare", "inspect", "reproduce", "codes")
 
 
 def prose(thing):

@@ -42,7 +42,8 @@ def outcome(request, uneven, pretrained, tmp_path_factory):
         own = options.get("model") if callable(options.get("model")) else None
         return ok.load(ok.train(uneven, out=folder, **options), model=own).probabilities(uneven[0])
 
-    assert torch.equal(plain := outcome(), outcome())
+    plain = outcome()
+    assert torch.equal(plain, outcome())
     return outcome, plain, request.param
 
 

@@ -9,10 +9,11 @@ import torch
 from orthokit._core.errors import InputError
 from orthokit._core.isolation import seeded
 from orthokit._core.registry import HEADS
-from orthokit.config.options import Options, flag
+from orthokit.config.options import PENALTY_SETTINGS, Options, flag
 from orthokit.data import PixelFormat
 from orthokit.heads import head_kind
 from orthokit.models import (
+    CERTIFIED,
     CUSTOM,
     NETWORKS,
     PHOTO_MODEL,
@@ -25,6 +26,19 @@ from orthokit.models import (
 
 _PHOTO_SIDE = 128  # Images at least this large are taken for photos.
 _SMALL_SIDE = 64  # Our own networks get images no larger than this, unless asked.
+CERTIFIED_SETTINGS = {
+    **{
+        "model": CERTIFIED,
+        "pretrained": False,
+        "stages": 1,
+        "head": "linear",
+        "penalty": "none",
+        "tta": False,
+    },
+    **{"init": "default", "optimizer": "muon", "weight_decay": 0.0, "label_smoothing": 0.0, "keep": "last"},
+    "balance": False,
+}
+"""What a certified run fixes."""
 
 
 class Backbone(NamedTuple):
@@ -40,6 +54,8 @@ class Backbone(NamedTuple):
 
 def choose_backbone(options: Options, natural: PixelFormat, factory: Factory | None = None) -> Backbone:
     """Return the backbone for images of this format, or refuse options that do not suit it."""
+    if options.certify is not None or options.model == CERTIFIED:
+        return _certified_backbone(options, natural)
     name = options.model
     if name == "auto":
         photos = min(natural.height, natural.width) >= _PHOTO_SIDE and options.pretrained is not False
@@ -58,8 +74,7 @@ def choose_backbone(options: Options, natural: PixelFormat, factory: Factory | N
     side = options.size or (entry.side if pretrained or entry.fixed_side else None)
     if entry.fixed_side and side != entry.side:
         raise InputError(f"{name} takes images of {entry.side} pixels only. Leave --size unset.")
-    shrink = min(1, entry.side / max(natural.height, natural.width))
-    height, width = (side or max(1, round(length * shrink)) for length in (natural.height, natural.width))
+    height, width = (side, side) if side else _shrunk(natural, entry.side)
     channels = channels or natural.channels
     # Images smaller than the input are held as they are, and enlarged a batch at a time.
     pixels = dataclasses.replace(
@@ -69,6 +84,35 @@ def choose_backbone(options: Options, natural: PixelFormat, factory: Factory | N
         (entry.mean, entry.std) if pretrained and natural.white and len(entry.mean) == channels else None
     )
     return Backbone(name, stages, pretrained, (channels, height, width), pixels, normalisation)
+
+
+def _shrunk(natural: PixelFormat, side: int) -> tuple[int, int]:
+    shrink = min(1, side / max(natural.height, natural.width))
+    return max(1, round(natural.height * shrink)), max(1, round(natural.width * shrink))
+
+
+def _certified_backbone(options: Options, natural: PixelFormat) -> Backbone:
+    if options.certify is None:
+        raise InputError(f"--model {CERTIFIED} needs --certify RADIUS.")
+    for name, value in options.changed().items():
+        if name in (
+            *CERTIFIED_SETTINGS,
+            *PENALTY_SETTINGS,
+            *head_kind("code").options,
+        ) and value != CERTIFIED_SETTINGS.get(name):
+            raise InputError(
+                f"{flag(name)} {value} does not go with --certify, whose proof needs its own orthogonal "
+                "network and recipe. Leave it out."
+            )
+    if natural.white is None:
+        raise InputError(
+            "--certify measures in pixels from 0 to 1. Scale the arrays to that, or to 0 to 255."
+        )
+    height, width = (options.size, options.size) if options.size else _shrunk(natural, _SMALL_SIDE)
+    pixels = dataclasses.replace(
+        natural, height=height, width=width
+    )  # The radius is at the model's own size.
+    return Backbone(CERTIFIED, 1, False, (natural.channels, height, width), pixels, None)
 
 
 def _check_options(options: Options, name: str, pretrained: bool) -> None:

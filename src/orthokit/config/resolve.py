@@ -8,12 +8,12 @@ import torch
 
 from orthokit._core.hardware import has_fast_bfloat16
 from orthokit._core.registry import HEADS, PENALTIES, lookup
-from orthokit.config.backbone import Backbone
+from orthokit.config.backbone import CERTIFIED_SETTINGS, Backbone
 from orthokit.config.options import LOCAL, PENALTY_SETTINGS, STEP_SETTINGS, Options
 from orthokit.config.run_config import ModelSpec, RunConfig
 from orthokit.data import Augmentation, PixelFormat, batch_count
 from orthokit.heads import head_kind
-from orthokit.models import CUSTOM, Architecture
+from orthokit.models import CUSTOM, Architecture, certified_defaults
 
 _SWIFT_WIDTHS = {"cpu": 0.5, "cuda": 1.0}
 # Within these, the code head and the penalty measure no worse than without, for the same time.
@@ -38,6 +38,12 @@ def resolve(options: Options, backbone: Backbone, data: DataSummary, device: tor
     given = {name: value for name, value in vars(options).items() if value not in (None, "auto")}
     settings = vars(options) | _methods(options, backbone, data, device) | given
     settings |= {"model": backbone.name, "stages": backbone.stages, "pretrained": backbone.pretrained}
+    if options.certify is not None:
+        recipe = certified_defaults(
+            backbone.input_shape, data.train_size, options.epochs, on_gpu=device.type == "cuda"
+        )
+        given = {**recipe, **given, **CERTIFIED_SETTINGS}
+        settings |= given
     kind = head_kind(settings["head"])
     settings |= (
         _recipe(settings, backbone, data, device) | dict(kind.defaults) | _without(given, "pretrained")
@@ -54,6 +60,8 @@ def resolve(options: Options, backbone: Backbone, data: DataSummary, device: tor
     )
     assert backbone.normalisation is not None
     mean, std = map(list, backbone.normalisation)
+    if options.certify is not None:  # The loss takes the bound from pixels to features to be 1.
+        std = [1.0] * len(std)
     # With no training step to mirror images in, --flip takes the mean over each image and its mirror image.
     mirrored = settings["flip"] and (options.tta or not settings["epochs"])
     views = (3 if options.tta else 1) * (2 if mirrored else 1)

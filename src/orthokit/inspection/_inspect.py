@@ -111,4 +111,4 @@ def _training_samples(classifier: Classifier, data: Any) -> Samples:
     )
     split = dataclasses.replace(split, labels=classifier.label_indices(source, split.labels.numpy()))
     loader = Loader(split, classifier.normaliser)
-    return Samples(loader, classifier.classes, split.origins.tolist())
+    return Samples(loader, classifier.classes, split.origins.tolist(), split.pixels)

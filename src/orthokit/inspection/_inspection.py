@@ -1,6 +1,6 @@
 """A look inside a model: a table of its layers, and with data, what it makes of that."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
@@ -10,10 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from orthokit import analysis
+from orthokit._core.errors import InputError
 from orthokit._core.files import new_file
+from orthokit._core.isolation import observing
 from orthokit._core.tables import Table
 from orthokit.analysis import LayerSummary, Survey
-from orthokit.operators import CONVOLUTIONS
+from orthokit.certificates import lipschitz_bound
+from orthokit.operators import CONVOLUTIONS, run, with_guessed_example
 from orthokit.report import (
     Picture,
     Section,
@@ -37,10 +40,11 @@ _FIGURES = {
     "filter_similarity": "Similarity",
 }
 _LEGEND = (
-    "The norm is the most that a layer stretches its input. An orthogonal layer has a norm, a condition "
+    "The norm is a layer's largest singular value. An orthogonal layer has a norm, a condition "
     "number and a stable rank of 1, and an orthogonality error of 0. Similarity is the mean absolute cosine "
     "between filters."
 )
+_USEFUL_BOUND = 1000
 _SUSPECTS, _SUSPECTS_PRINTED = 24, 5
 _REDUNDANCY_ENTRIES, _REDUNDANCY_CHANNELS = 2**17, 32
 
@@ -53,6 +57,8 @@ class Samples:
     classes: Sequence[str] | None = None
     origins: Sequence[Any] | None = None
     """Each sample's file, or its position in the data that the user knows."""
+    pixels: Callable[[Tensor], Tensor] | None = None
+    """Reads the images at some positions, which saves a second pass over the data."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -63,6 +69,7 @@ class Inspection:
         layers: A :class:`orthokit.analysis.LayerSummary` for each layer.
         survey: With data, an :class:`orthokit.analysis.Survey`.
         redundancy: With data, some layers' :func:`orthokit.analysis.channel_correlations`.
+        lipschitz_bound: The whole model's, or the reason why it has none.
         against: The inspection of a second model, shown beside this one.
     """
 
@@ -74,6 +81,7 @@ class Inspection:
     origins: Sequence[Any] = ()
     pictures: dict[int, Tensor] = field(default_factory=dict)
     against: "Inspection | None" = None
+    lipschitz_bound: float | str | None = None
 
     def suspects(self, count: int = 20) -> list[tuple[Any, str, str]]:
         """Return the origin, the label and the predicted class of the samples furthest from their label."""
@@ -120,10 +128,15 @@ class Inspection:
         )
         if not ranked:
             return f"{self.name} has no layer that can be measured."
+        bound = self.lipschitz_bound or ""
+        if isinstance(bound, float):
+            loose = ", which is too large to certify anything" if bound > _USEFUL_BOUND else ""
+            bound = f"Its Lipschitz bound is {bound:.4g}{loose}."
         return (
             f"{self.name} has a median stable rank of {ranked[len(ranked) // 2][0]:.2g}, "
-            f"where orthogonal is 1. Its lowest is {ranked[0][0]:.2g}, in {layer_title(ranked[0][1])}."
-        )
+            f"where orthogonal is 1. Its lowest is {ranked[0][0]:.2g}, in {layer_title(ranked[0][1])}. "
+            f"{bound}"
+        ).strip()
 
     def _table_sections(self) -> list[Section]:
         models = self._models()
@@ -190,7 +203,9 @@ def inspect_model(
 ) -> Inspection:
     """Measure a model's layers, and with samples its latents too. Those then serve as the example."""
     if samples is None:
-        return Inspection(name, analysis.summarise_layers(model, example))
+        return Inspection(
+            name, analysis.summarise_layers(model, example), lipschitz_bound=_bound(model, example)
+        )
     first: list[Tensor] = []
 
     def batches() -> Iterator[tuple[Tensor, Tensor]]:
@@ -209,7 +224,18 @@ def inspect_model(
         samples.classes or [str(index) for index in range(len(found.mean_latents))],
         range(len(found.labels)) if samples.origins is None else samples.origins,
         _pictures(samples, model, found),
+        lipschitz_bound=_bound(model, inputs if example is None else example),
     )
+
+
+def _bound(model: nn.Module, example: Any) -> float | str | None:
+    try:
+        if example is None:
+            with observing(model):
+                example = with_guessed_example(model, lambda guess: (run(model, guess), guess)[1])
+        return lipschitz_bound(model, example)
+    except InputError as error:
+        return str(error)
 
 
 def _redundancy(model: nn.Module, layers: list[LayerSummary], inputs: Tensor) -> dict[str, Tensor]:
@@ -231,6 +257,8 @@ def _redundancy(model: nn.Module, layers: list[LayerSummary], inputs: Tensor) ->
 def _pictures(samples: Samples, model: nn.Module, found: Survey) -> dict[int, Tensor]:
     """Read the data again for the suspects' images, unless it now comes in another order."""
     wanted, start = found.suspects(_SUSPECTS).tolist(), 0
+    if samples.pixels is not None:
+        return dict(zip(wanted, samples.pixels(torch.tensor(wanted)), strict=True))
     pictures: dict[int, Tensor] = {}
     for inputs, labels in analysis.batches_of(samples.data, model):
         same = torch.equal(labels.long(), found.labels[start : start + len(labels)])

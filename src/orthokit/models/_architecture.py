@@ -11,6 +11,7 @@ from orthokit._core.hardware import is_out_of_memory
 from orthokit._core.isolation import in_mode
 from orthokit._core.limits import LARGEST_SIDE, MOST_CLASSES
 from orthokit.heads import head_kind
+from orthokit.models._certified import CERTIFIED, certified_network
 from orthokit.models._custom import CUSTOM, Factory
 from orthokit.models._networks import NETWORKS, Shape
 from orthokit.models._zoo import zoo_model
@@ -59,6 +60,9 @@ def build(
         architecture.classes,
         architecture.input_shape,
     )
+
+    if name == CERTIFIED:
+        return certified_network((channels, height, width), classes, architecture.width)
 
     def body() -> nn.Module:
         if factory is not None:

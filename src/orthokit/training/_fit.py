@@ -12,7 +12,7 @@ from orthokit._core.isolation import seeded
 from orthokit._core.registry import INITIALISERS, lookup
 from orthokit.heads import CodeEnsemble, head_kind
 from orthokit.inference import Evaluation, Scorer, place_, with_heads, without_tf32
-from orthokit.models import build
+from orthokit.models import build, finish_certified_
 from orthokit.training._checkpoint import Checkpointer
 from orthokit.training._evaluate import calibrate, evaluate, fit_detector
 from orthokit.training._frozen import fit_frozen
@@ -60,6 +60,7 @@ def run_experiment(
         history=state.history,
         kept_epoch=state.kept_epoch,
         detector=detector,
+        bound=None if scorer.certified is None else scorer.certified.bound,
         calibrated_on_test=to_ship and not data.val,
     )
 
@@ -89,6 +90,8 @@ def train_model(
             if plan.config.epochs:
                 with without_tf32(device) if plan.config.precision == "float32" else nullcontext():
                     fit(members[number], plan, state, lambda get: checkpointer.maybe_save(model, get))
+        if plan.config.spec.certify is not None:
+            finish_certified_(model)
     return model.eval(), state
 
 

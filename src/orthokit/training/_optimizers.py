@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.optim import SGD, AdamW, Optimizer
 
 from orthokit.config.run_config import RunConfig
+from orthokit.models import certified_optimizer
 from orthokit.optim import Muon, parameter_groups
 
 _STEP_DOWNS = (0.3, 0.6, 0.8)
@@ -13,9 +14,12 @@ _STEP_DOWNS = (0.3, 0.6, 0.8)
 def make_optimizer(model: nn.Module, config: RunConfig, lr: Tensor, example: Tensor) -> Optimizer:
     """Return the optimiser. ``lr`` is a tensor, so that a CUDA graph can follow the schedule."""
     decay, momentum = config.weight_decay, config.momentum
+    use_bfloat16 = config.precision == "bfloat16"
+    if config.spec.certify is not None:
+        return certified_optimizer(model, lr, momentum, use_bfloat16=use_bfloat16)
     stem, heads, vectors, hidden = parameter_groups(model, decay, example)
     if config.optimizer == "muon":
-        groups, use_bfloat16 = [stem, heads, vectors, hidden], config.precision == "bfloat16"
+        groups = [stem, heads, vectors, hidden]
         return Muon(groups, lr, momentum=momentum, weight_decay=decay, use_bfloat16=use_bfloat16)
     in_body = {*stem["params"], *hidden["params"]}
     groups = [

@@ -27,6 +27,8 @@ class TrainResult:
     history: list[Row] = field(default_factory=list)
     kept_epoch: int = 0
     detector: UnknownDetector | None = None
+    bound: float | None = None
+    """Of a certified network: the Lipschitz bound from pixels to features."""
     calibrated_on_test: bool = False
     """Whether the test images set the temperature, for want of others. They then cannot judge it."""
     bank: FeatureBank | None = None
@@ -55,4 +57,5 @@ class TrainResult:
         }
         if radius is not None:
             metrics |= {"radius": radius, "certified_accuracy": self.test.certified_accuracy(radius)}
+            metrics["lipschitz_bound"] = self.bound
         return metrics

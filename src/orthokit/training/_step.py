@@ -1,5 +1,6 @@
 """One training step: augment, take the loss and its gradient, and update the weights."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,9 +8,10 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from orthokit._core.errors import InputError
+from orthokit.certificates import CertifiedLoss
 from orthokit.data import photo_augmentation
 from orthokit.heads import head_kind
-from orthokit.models import NETWORKS
+from orthokit.models import CERTIFIED, NETWORKS
 from orthokit.penalties import OrthogonalityPenalty
 from orthokit.training._optimizers import lr_scale, make_optimizer
 from orthokit.training._plan import Plan
@@ -29,13 +31,21 @@ class Step:
         self._blank = -self._normaliser.shift / self._normaliser.scale
         self._transforms = [f for f in (config.augment and photo_augmentation, plan.user.transform) if f]
         counts = plan.data.train.labels.bincount(minlength=len(plan.data.classes)).to(device)
-        self._criterion = head_kind(config.spec.architecture.head).criterion(model, counts, config.settings)
+        self._criterion: Callable[[Any, Tensor, Tensor], Tensor]
+        if config.spec.certify is None:
+            loss = head_kind(config.spec.architecture.head).criterion(model, counts, config.settings)
+            self._criterion = lambda output, labels, _: loss(output, labels)
+        else:
+            self._criterion = CertifiedLoss(model, config.spec.certify)
         example = self._normaliser(plan.data.train.pixels(slice(2)).to(device))
         self._penalty = OrthogonalityPenalty(model, **config.penalty) if config.penalty else None
         self._lr = torch.tensor(config.lr, device=device)
         self._optimizer = make_optimizer(model, config, self._lr, example)
         if plan.world.world_size > 1:
-            ours = config.spec.architecture.name in NETWORKS  # Others may have layers that go unused.
+            ours = config.spec.architecture.name in (
+                *NETWORKS,
+                CERTIFIED,
+            )  # Others may have layers that go unused.
             self._model = DistributedDataParallel(model, find_unused_parameters=not ours)
         self._forward = torch.compile(Step._loss, dynamic=False) if config.compile else Step._loss
 
@@ -46,7 +56,7 @@ class Step:
             pixels = self._transformed(self._config.augmentation.apply(pixels, draws, self._blank))
         use_bfloat16 = self._config.precision == "bfloat16"
         with torch.autocast(pixels.device.type, torch.bfloat16, use_bfloat16, cache_enabled=False):
-            loss = self._forward(self, pixels, labels, draws)
+            loss = self._forward(self, pixels, labels, draws, done)
             total = loss if self._penalty is None else loss + self._penalty()
         total.backward()
         self._optimizer.step()
@@ -72,10 +82,10 @@ class Step:
             images = _checked(transform(images), images.shape)
         return images.movedim(1, 3).contiguous() * white
 
-    def _loss(self, pixels: Tensor, labels: Tensor, draws: Tensor) -> Tensor:
+    def _loss(self, pixels: Tensor, labels: Tensor, draws: Tensor, done: Tensor) -> Tensor:
         if not self._transforms:
             pixels = self._config.augmentation.apply(pixels, draws, self._blank)
-        return self._weight * self._criterion(self._model(self._normaliser(pixels)), labels)
+        return self._weight * self._criterion(self._model(self._normaliser(pixels)), labels, done)
 
 
 def _checked(images: Any, shape: torch.Size) -> Tensor:

@@ -1,5 +1,6 @@
 """Files and arrays as tensors of pixels: ``(images, height, width, channels)``, from 0 to 255."""
 
+import dataclasses
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -118,6 +119,9 @@ def file_chunks(
 
 def _array_chunks(images: NDArray[Any], form: PixelFormat, check_first: bool) -> Iterator[Chunk]:
     black, white = form.file_range or (0, form.white or 255)
+    if (form.white or 0) > 1 and not form.file_range and _are_fractions(images):
+        # As torchvision's ToTensor gives them, whatever the scale of the training images.
+        white, form = 1, dataclasses.replace(form, white=1.0)
     ends: list[float] = []
     if check_first:
         _check_scale(*value_range(images), images.dtype, form)
@@ -152,6 +156,14 @@ def _resized_as_files(images: NDArray[Any], form: PixelFormat) -> Tensor:
     if not whole.all():
         pixels[~whole] = resized(shared_tensor(images[~whole]), form).numpy()
     return torch.from_numpy(pixels)
+
+
+def _are_fractions(images: NDArray[Any]) -> bool:
+    some = images[:64]
+    if images.dtype.kind != "f" or some.max() > 1 or not ((some > 0) & (some < 1)).any():
+        return False
+    darkest, brightest = value_range(images)
+    return 0 <= darkest <= brightest <= 1
 
 
 def _check_scale(darkest: float, brightest: float, dtype: np.dtype[Any], form: PixelFormat) -> None:

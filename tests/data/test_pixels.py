@@ -278,7 +278,12 @@ SCALES = {
 
 @pytest.mark.parametrize(
     ("trained", "given"),
-    [(trained, given) for trained in ("0 to 1", "0 to 255") for given in SCALES if given != trained]
+    [
+        (trained, given)
+        for trained in ("0 to 1", "0 to 255")
+        for given in SCALES
+        if given not in (trained, "0 to 1")
+    ]
     + [("standardised", "0 to 255"), ("12 bits", "0 to 1"), ("12 bits", "standardised")],
 )
 def test_floats_on_another_scale_are_refused(trained, given):
@@ -289,6 +294,13 @@ def test_floats_on_another_scale_are_refused(trained, given):
         to_pixels(SCALES[given][None], form)
     with pytest.raises(InputError, match="Scale them as those were"):
         next(pixel_chunks(SCALES[given][None], form))
+
+
+def test_fractions_mean_the_same_to_a_model_of_0_to_255_unless_they_could_be_whole_levels():
+    form = natural_format(SCALES["0 to 255"][None])
+    torch.testing.assert_close(*(to_pixels(SCALES[name][None], form) for name in ("0 to 1", "0 to 255")))
+    with pytest.raises(InputError, match="Scale them as those were"):
+        to_pixels(SCALES["0 to 1"][None].round(), form)
 
 
 @pytest.mark.parametrize("given", ["0 to 1", "0 to 255", "standardised"])

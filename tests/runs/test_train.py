@@ -114,7 +114,7 @@ def test_evaluating_unsplit_data_leaves_out_what_was_trained_on(tmp_path, write_
     )
 
 
-@pytest.mark.parametrize("shape", [(1, 1), (1, 64), (2, 3), (13, 50), (70, 25)])
+@pytest.mark.parametrize("shape", [(1, 1), (1, 7), (2, 3), (13, 50), (70, 25)])
 def test_the_default_network_takes_any_shape(tmp_path, shape):
     labels = np.arange(40) % 2
     images = np.uint8(

@@ -54,7 +54,10 @@ def _headline(plan: Plan, result: TrainResult) -> tuple[str, list[str]]:
     from scipy.stats import binomtest
 
     metrics, test = result.metrics, result.test
-    low, high = binomtest(int(test.correct.sum()), len(test.labels)).proportion_ci(method="wilson")
+    # Copies of a picture, and the images of a group, are one draw.
+    families = (result.data.test or result.data.train).identities.families
+    draws = len(test.labels) - len(families) + len(set(families.tolist()))
+    low, high = binomtest(round(draws * metrics["test_accuracy"]), draws).proportion_ci(method="wilson")
     which = "images, each by a head fitted without it," if metrics["cross_validated"] else "test images"
     verdict = f"{metrics['test_accuracy']:.1%} of {len(test.labels):,} {which} are classified correctly."
     facts = [

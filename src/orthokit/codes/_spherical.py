@@ -24,9 +24,10 @@ def simplex(count: int) -> Tensor:
     if count < 2:
         raise InputError(f"A simplex has at least 2 codes, not {count}.")
     check_size(count, count - 1)
-    from scipy.linalg import helmert  # Slow to import, and few heads need it.
-
-    return torch.as_tensor(helmert(count), dtype=torch.float32).T.contiguous() * math.sqrt(count)
+    # Helmert's contrasts, an orthonormal basis of the vectors that sum to zero. SciPy's are slow to import.
+    row, column = torch.arange(count)[:, None], torch.arange(1, count)
+    contrasts = (row < column).float() - (row == column) * column
+    return contrasts * (count / (column * (column + 1))).sqrt()
 
 
 def orthonormal_rows(count: int, length: int, generator: torch.Generator) -> Tensor:

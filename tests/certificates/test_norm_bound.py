@@ -9,7 +9,7 @@ from torch import nn
 
 from orthokit._core.errors import InputError
 from orthokit.analysis import singular_values
-from orthokit.certificates import lipschitz_bound, norm_bound
+from orthokit.certificates import _convolution, lipschitz_bound, norm_bound
 from orthokit.init import orthogonal_
 
 
@@ -31,6 +31,15 @@ def test_a_large_input_is_bounded_closely_from_a_few_frequencies(seed):
     layer = kind(2, 3, kernel, stride=1 + seed // 9).double()
     periodic = singular_values(layer, size)[0]
     assert periodic <= norm_bound(layer, size) <= 1.01 * periodic
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_skipping_frequencies_by_a_factorisation_keeps_the_largest(seed, monkeypatch):
+    monkeypatch.setattr(_convolution, "_BAND_ENTRIES", 1)  # As for a wide layer: one frequency at a time.
+    torch.manual_seed(seed)
+    layer = nn.Conv2d(6, 4, 3, padding=1, groups=2, padding_mode="circular").double()
+    norm = dense_norm(layer, torch.zeros(1, 6, 7, 8).double())
+    assert norm <= norm_bound(layer, (7, 8)) <= norm * (1 + 1e-9)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """An upper bound on the spectral norm of a convolution, from its frequency response, in float64."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -15,6 +15,8 @@ _EPSILON = torch.finfo(torch.float64).eps
 _TOLERANCE = 4e-4
 _WORK, _FEWEST_FREQUENCIES = 3e8, 200
 _BAND_ENTRIES = 2**20
+# About this many Cholesky factorisations cost as much as one set of eigenvalues.
+_CHOLESKY_GAIN = 6
 
 
 class Axis(NamedTuple):
@@ -58,10 +60,20 @@ def convolution_bound(weight: Tensor, groups: int, axes: Sequence[Axis]) -> floa
     kernel = to_taps(weight / scale, geometry)
     kernel = kernel if axes else kernel[None]
     kernel = (kernel.mT if geometry.outputs > geometry.columns else kernel).contiguous()
-    # The transform, the Gram matrix and its eigenvalues each err by at most a few ε·size·‖response‖².
+    # The transforms, the Gram matrix and its eigenvalues each err by at most a few ε·size·‖response‖².
     response_size = torch.linalg.matrix_norm(kernel).flatten(0, -2).sum(0).max().item()
-    rounding = 16 * _EPSILON * (sum(kernel.shape[-2:]) + math.prod(geometry.taps)) * response_size**2
-    return scale * math.sqrt(_largest_eigenvalue(kernel, grid or (1,)) + rounding)
+    size = sum(kernel.shape[-2:]) + math.prod(2 * taps for taps in geometry.taps)
+    rounding = 16 * _EPSILON * size * response_size**2
+    return scale * math.sqrt(_largest_eigenvalue(_autocorrelation(kernel), grid or (1,)) + rounding)
+
+
+def _autocorrelation(kernel: Tensor) -> Tensor:
+    """Return the lags whose transform is the response's Gram matrix, with lag zero in the middle."""
+    axes, lags = tuple(range(kernel.ndim - 3)), [2 * taps - 1 for taps in kernel.shape[:-3]]
+    if math.prod(lags) == 1:
+        return kernel @ kernel.mT
+    response = torch.fft.rfftn(kernel, lags, axes)
+    return torch.fft.fftshift(torch.fft.irfftn(response @ response.mH, lags, axes), axes).contiguous()
 
 
 def _grid_size(axis: Axis) -> int:
@@ -71,25 +83,25 @@ def _grid_size(axis: Axis) -> int:
     return positions // math.gcd(positions, spacing)
 
 
-def _largest_eigenvalue(kernel: Tensor, grid: tuple[int, ...]) -> float:
+def _largest_eigenvalue(lags: Tensor, grid: tuple[int, ...]) -> float:
     """Bound the eigenvalues of the response's Gram matrix ``G`` on the grid, visiting few of a large one.
 
     For a unit ``u``, ``uᴴ·G·u`` is a trigonometric polynomial. By Bernstein's inequality, at a phase ``θ``
     from its maximum it has fallen by at most ``θ²/4`` of its range. So coarse cells bound all frequencies,
     and only those near the top need splitting. An orthogonal layer has no range, and needs no splitting.
     """
-    degrees = torch.tensor(kernel.shape[:-3], device="cpu") - 1
+    degrees = torch.tensor(lags.shape[:-3], device="cpu") // 2
     coarse = (4 * degrees).clamp(min=1)
     grid_count, cells = math.prod(grid) / 2, distinct_frequencies(tuple(coarse.tolist()))[0]
-    if grid_count <= 2 * len(cells):
-        return _eigenvalue_range(kernel, distinct_frequencies(grid)[0])[1].max().item()
-    lowest, values = _eigenvalue_range(kernel, cells)
+    if grid_count <= _CHOLESKY_GAIN * len(cells):
+        return _largest_on_grid(lags, grid)
+    lowest, values = _eigenvalue_range(lags, cells)
     best, spent = values.max().item(), len(cells)
     # Sampling at four points for each degree misses at most a factor √2 of the amplitude on each axis.
     middle, amplitude = (best + lowest) / 2, (best - lowest) / 2 * math.sqrt(2) ** int((degrees > 0).sum())
     lower, upper = max(0.0, middle - amplitude), middle + amplitude
     half_width = (degrees > 0) / (2 * coarse.double())
-    most = max(_FEWEST_FREQUENCIES, _WORK / (kernel.shape[-3] * (kernel.shape[-2] + 16) ** 3))
+    most = max(_FEWEST_FREQUENCIES, _WORK / (lags.shape[-3] * (lags.shape[-2] + 16) ** 3))
     while True:
         fall = (upper - lower) * (2 * math.pi * (degrees * half_width).sum().item()) ** 2 / 4
         upper = min(upper, values.max().item() + fall)
@@ -98,11 +110,11 @@ def _largest_eigenvalue(kernel: Tensor, grid: tuple[int, ...]) -> float:
         half_width = half_width / 2
         cells = _split(cells[values >= best - fall], half_width)
         spent += len(cells)
-        if grid_count <= min(spent, most):
-            return _eigenvalue_range(kernel, distinct_frequencies(grid)[0])[1].max().item()
+        if grid_count <= _CHOLESKY_GAIN * min(spent, most):
+            return _largest_on_grid(lags, grid)
         if spent > most:
             return upper
-        values = _eigenvalue_range(kernel, cells)[1]
+        values = _eigenvalue_range(lags, cells)[1]
         best = max(best, values.max().item())
 
 
@@ -113,18 +125,33 @@ def _split(cells: Tensor, offsets: Tensor) -> Tensor:
     return cells
 
 
-def _eigenvalue_range(kernel: Tensor, frequencies: Tensor) -> tuple[float, Tensor]:
+def _largest_on_grid(lags: Tensor, grid: tuple[int, ...]) -> float:
+    """Find eigenvalues only where ``best·I − G`` has no Cholesky factor. In a shuffled order that is rare."""
+    frequencies, best = distinct_frequencies(grid)[0], 0.0
+    order = torch.randperm(len(frequencies), generator=torch.Generator(), device="cpu")
+    identity = torch.eye(lags.shape[-1], dtype=lags.dtype, device="cpu")
+    for grams in _grams(lags, frequencies[order]):
+        if best:
+            grams = grams[torch.linalg.cholesky_ex(best * identity - grams).info != 0]
+        if len(grams):
+            best = max(best, torch.linalg.eigvalsh(grams).max().item())
+    # A factorisation that succeeds is exact for a matrix within about size²·ε of this one.
+    return best * (1 + 4 * _EPSILON * len(identity) ** 2)
+
+
+def _eigenvalue_range(lags: Tensor, frequencies: Tensor) -> tuple[float, Tensor]:
     """Return the least eigenvalue of the response's Gram matrices, and the largest at each frequency."""
-    taps, matrices = tuple(kernel.shape[:-3]), kernel.shape[-3:]
-    flat = kernel.view(math.prod(taps), -1)
-    lowest, highest = math.inf, []
+    values = torch.cat([torch.linalg.eigvalsh(grams)[..., [0, -1]] for grams in _grams(lags, frequencies)])
+    return values.min().item(), values.amax((1, 2))
+
+
+def _grams(lags: Tensor, frequencies: Tensor) -> Iterator[Tensor]:
+    """Yield the Gram matrices ``(frequencies, groups, rows, rows)``, a few frequencies at a time."""
+    flat = lags.view(lags.shape[:-3].numel(), -1)
+    if len(flat) == 1:
+        yield flat.view(1, *lags.shape[-3:])
+        return
     for band in frequencies.split(max(1, _BAND_ENTRIES // max(flat.shape))):
-        response = flat
-        if len(flat) > 1:
-            rows = dft_rows(band, taps)
-            response = torch.complex(rows.real @ flat, rows.imag @ flat)
-        response = response.view(-1, *matrices)
-        values = torch.linalg.eigvalsh(response @ response.mH)
-        lowest = min(lowest, values.min().item())
-        highest.append(values.amax((1, 2)))
-    return lowest, torch.cat(highest)
+        rows = dft_rows(band, tuple(lags.shape[:-3]))
+        rows = rows / rows[:, len(flat) // 2, None]
+        yield torch.complex(*(torch.cat([rows.real, rows.imag]) @ flat).chunk(2)).view(-1, *lags.shape[-3:])

@@ -32,11 +32,11 @@ def with_fastai(split, files, run, epochs):
     set_seed(0)
     # Its default batch of 64 is more than the smallest sets hold. Every training photo is learnt from.
     data = ImageDataLoaders.from_folder(
-        split / "train", valid_pct=0, item_tfms=Resize(224), batch_tfms=aug_transforms(), bs=8, num_workers=0
+        split / "train", valid_pct=0, item_tfms=Resize(224), batch_tfms=aug_transforms(), bs=16, num_workers=0
     )
     learner = vision_learner(data, "resnet50.a1_in1k", path=run)
     with learner.no_bar():
-        learner.fine_tune(epochs or 4)
+        learner.fine_tune(epochs or 8)
         began = time.process_time()
         probabilities, _ = learner.get_preds(dl=data.test_dl(files))
     return [data.vocab[row.argmax()] for row in probabilities], cpu_seconds(), time.process_time() - began

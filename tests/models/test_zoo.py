@@ -103,15 +103,29 @@ def dino_and_timms(tmp_path_factory):
     return ours.eval().requires_grad_(False), theirs.eval().requires_grad_(False)
 
 
-def test_dinov2_pools_what_timms_blocks_give(dino_and_timms):
+@pytest.mark.parametrize("gradients", [False, True])
+def test_dinov2_pools_what_timms_blocks_give(dino_and_timms, gradients):
     ours, theirs = dino_and_timms
-    inputs = torch.randn(2, 3, 42, 56)
-    (six, _), (nine, _), (last, prefix) = theirs.forward_intermediates(
-        inputs, [5, 8, 11], return_prefix_tokens=True, norm=True, output_fmt="NLC", intermediates_only=True
+    inputs = torch.randn(4, 3, 42, 56)
+    *blocks, (_, prefix) = theirs.forward_intermediates(
+        inputs,
+        [4, 7, 10, 11],
+        return_prefix_tokens=True,
+        norm=True,
+        output_fmt="NLC",
+        intermediates_only=True,
     )
-    pools = [pool for block in (six, nine) for pool in (block.mean(1), block.std(1, correction=0))]
-    features = torch.cat([*pools, prefix[:, 0], last.mean(1)], 1)
-    assert_close(ours(inputs), ours.head(features), atol=1e-4, rtol=0)
+    pools = [pool for block, _ in blocks for pool in (block.mean(1), block.std(1, correction=0))]
+    with torch.set_grad_enabled(gradients):
+        assert_close(ours(inputs), ours.head(torch.cat([*pools, prefix[:, 0]], 1)), atol=1e-4, rtol=0)
+
+
+@torch.no_grad()
+def test_the_quick_products_do_not_bypass_a_hook(dino_and_timms):
+    ours, hook = dino_and_timms[0], mock.Mock(return_value=None)
+    with ours.blocks[0].fc1.register_forward_hook(hook), ours.blocks[0].qkv.register_forward_pre_hook(hook):
+        ours(torch.randn(4, 3, 42, 56))
+    assert hook.call_count == 2
 
 
 def test_a_heat_map_adds_up_to_the_score(dino_and_timms):
@@ -120,7 +134,7 @@ def test_a_heat_map_adds_up_to_the_score(dino_and_timms):
         features = ours(inputs)
     direction = torch.randn_like(features)
     maps = ours.heat_maps(inputs, direction)
-    direction[:, -768:-384] = 0
+    direction[:, -384:] = 0
     assert maps.shape == (2, 3, 4)
     assert_close(maps.sum((1, 2)), (features * direction).sum(1), atol=1e-3, rtol=0)
 

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 import orthokit as ok
 from orthokit._core.registry import PENALTIES
 from orthokit.operators import Geometry
-from orthokit.penalties import _evaluate, _fourier, _products
+from orthokit.penalties import _evaluate, _fourier
 from orthokit.penalties._autograd import total_error
 
 EXACT = {"rtol": 1e-10, "atol": 1e-10}
@@ -178,7 +178,7 @@ def test_a_new_penalty_takes_one_file_and_one_registration(tmp_path, monkeypatch
 def test_products_through_onednn_are_the_same_and_use_public_operators(monkeypatch):
     layer, results = nn.Conv1d(192, 170, 2), []
     for enabled in (False, True):
-        monkeypatch.setattr(_products, "_HAS_ONEDNN", enabled)
+        monkeypatch.setattr("orthokit._core.hardware._HAS_ONEDNN", enabled)
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
             value = ok.orthogonality_error(layer)
         results.append([value, *torch.autograd.grad(value, layer.weight)])

@@ -4,6 +4,10 @@ import functools
 
 import torch
 
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+# torch gives oneDNN no convolution of a single image with this many entries or fewer.
+_SMALL_IMAGE = 20480
+
 
 def at_least_float32(dtype: torch.dtype) -> torch.dtype:
     """Return the type in which to sum values of this type: float32, or float64 for float64."""
@@ -42,3 +46,9 @@ def has_fast_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
     return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
+
+def prefers_onednn(matrix: torch.Tensor) -> bool:
+    """Return whether to multiply as a 1×1 convolution. MKL has half of oneDNN's speed on AMD's AVX-512."""
+    usable = _HAS_ONEDNN and bool(torch.backends.mkldnn.enabled)
+    return usable and matrix.is_cpu and matrix.dtype == torch.float32 and matrix.numel() > _SMALL_IMAGE

@@ -6,9 +6,10 @@ Saved models name this network, so it never changes once it is released.
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import gelu, interpolate, scaled_dot_product_attention
+from torch.nn.functional import conv2d, gelu, interpolate, scaled_dot_product_attention
 
 from orthokit._core.errors import InputError
+from orthokit._core.hardware import prefers_onednn
 
 _TIMM_NAME = "vit_small_patch14_reg4_dinov2.lvd142m"
 _PATCH, _WIDTH, _HEADS, _DEPTH, _REGISTERS, _EPS = 14, 384, 6, 12, 4, 1e-6
@@ -23,18 +24,37 @@ class _Block(nn.Module):
         self.fc1, self.fc2 = nn.Linear(_WIDTH, 4 * _WIDTH), nn.Linear(4 * _WIDTH, _WIDTH)
         self.scale1, self.scale2 = nn.Parameter(torch.ones(_WIDTH)), nn.Parameter(torch.ones(_WIDTH))
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        query, key, value = self.qkv(self.norm1(tokens)).unflatten(2, (3, _HEADS, -1)).permute(2, 0, 3, 1, 4)
-        attended = scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)
-        tokens = tokens.addcmul(self.proj(attended), self.scale1)
-        return tokens.addcmul(self.fc2(gelu(self.fc1(self.norm2(tokens)))), self.scale2)
+    def forward(self, tokens: Tensor, outputs: int | None = None) -> Tensor:
+        """Return the first ``outputs`` tokens, or all of them."""
+        heads = _linear(self.qkv, self.norm1(tokens)).unflatten(2, (3, _HEADS, -1))
+        query, key, value = heads.permute(2, 0, 3, 1, 4)
+        attended = scaled_dot_product_attention(query[:, :, :outputs], key, value).transpose(1, 2).flatten(2)
+        tokens = tokens[:, :outputs].addcmul(_linear(self.proj, attended), self.scale1)
+        return tokens.addcmul(_linear(self.fc2, gelu(_linear(self.fc1, self.norm2(tokens)))), self.scale2)
+
+
+def _linear(layer: nn.Linear, tokens: Tensor) -> Tensor:
+    """Return ``layer(tokens)``, through oneDNN where that is quicker and nothing is watching the layer."""
+    watched = (
+        torch.compiler.is_compiling()
+        or torch.jit.is_tracing()
+        or torch.overrides.has_torch_function((tokens,))
+        or type(layer) is not nn.Linear
+        or layer._forward_hooks
+        or layer._forward_pre_hooks
+    )
+    if watched or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or not prefers_onednn(tokens):
+        return layer(tokens)
+    # A 1×1 convolution is torch's public way there. Dilation keeps it there on one thread.
+    image = tokens[None].permute(0, 3, 1, 2)
+    return conv2d(image, layer.weight[..., None, None], layer.bias, dilation=2)[0].permute(1, 2, 0)
 
 
 class DinoV2(nn.Module):
-    """A linear classifier on the pooled tokens of the last ``stages`` of blocks 3, 6, 9 and 12.
+    """A linear classifier on the last ``stages`` of blocks 2, 5, 8 and 11, and on block 12.
 
-    The last block gives its class token and its patches' mean, which tell objects apart. Each earlier one
-    gives its patches' mean and standard deviation, which tell textures apart.
+    Each stage gives its patches' mean and standard deviation, which tell textures apart. Block 12
+    gives its class token, which tells objects apart, and need compute no other.
     """
 
     def __init__(self, stages: int, size: tuple[int, int], *, pretrained: bool) -> None:
@@ -42,40 +62,37 @@ class DinoV2(nn.Module):
         if not 1 <= stages <= _DEPTH // _STAGE_DEPTH:
             raise InputError(f"--stages must be from 1 to {_DEPTH // _STAGE_DEPTH} for DINOv2, not {stages}.")
         self.grid = rows, columns = max(2, round(size[0] / _PATCH)), max(2, round(size[1] / _PATCH))
-        self.pooled_blocks = range(_DEPTH, 0, -_STAGE_DEPTH)[:stages]
+        self.pooled_blocks = range(_DEPTH - 1, 0, -_STAGE_DEPTH)[:stages]
         self.patch_embed = nn.Conv2d(3, _WIDTH, _PATCH, _PATCH)
         self.pos_embed = nn.Parameter(0.02 * torch.randn(1, rows * columns, _WIDTH))
         self.prefix_tokens = nn.Parameter(0.02 * torch.randn(1, 1 + _REGISTERS, _WIDTH))
         self.blocks = nn.ModuleList(_Block() for _ in range(_DEPTH))
         self.norm = nn.LayerNorm(_WIDTH, _EPS)
-        self.head = nn.Linear(2 * stages * _WIDTH, 2)
+        self.head = nn.Linear((2 * stages + 1) * _WIDTH, 2)
         if pretrained:
             self.load_state_dict(self.state_dict() | _published_weights(self.grid))
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return self.head(self._features(self._normalised_tokens(inputs)))
+        stages, class_token = self._normalised_tokens(inputs)
+        pools = []
+        for patches in stages:
+            mean = patches.mean(1, keepdim=True)
+            pools += [mean[:, 0], ((patches - mean).square().mean(1) + _EPS**2).sqrt()]
+        return self.head(torch.cat([*pools, class_token], 1))
 
-    def _normalised_tokens(self, inputs: Tensor) -> list[Tensor]:
+    def _normalised_tokens(self, inputs: Tensor) -> tuple[list[Tensor], Tensor]:
+        """Return each pooled block's patches, and the last block's class token."""
         size = (_PATCH * self.grid[0], _PATCH * self.grid[1])
         if inputs.shape[2:] != size:
             inputs = interpolate(inputs, size, mode="bilinear")
         patches = self.patch_embed(inputs).flatten(2).transpose(1, 2) + self.pos_embed
         tokens = torch.cat([self.prefix_tokens.expand(inputs.shape[0], -1, -1), patches], 1)
-        kept = []
+        stages = []
         for number, block in enumerate(self.blocks, 1):
-            tokens = block(tokens)
+            tokens = block(tokens, 1 if number == _DEPTH else None)
             if number in self.pooled_blocks:
-                kept.append(self.norm(tokens))
-        return kept
-
-    @staticmethod
-    def _features(blocks: list[Tensor]) -> Tensor:
-        *earlier, last = (tokens[:, 1 + _REGISTERS :] for tokens in blocks)
-        pools = []
-        for patches in earlier:
-            mean = patches.mean(1, keepdim=True)
-            pools += [mean[:, 0], ((patches - mean).square().mean(1) + _EPS**2).sqrt()]
-        return torch.cat([*pools, blocks[-1][:, 0], last.mean(1)], 1)
+                stages.append(self.norm(tokens)[:, 1 + _REGISTERS :])
+        return stages, self.norm(tokens)[:, 0]
 
     def heat_maps(self, inputs: Tensor, direction: Tensor) -> Tensor:
         """Return ``(images, rows, columns)``: each patch's part of ``features @ direction``, in one pass.
@@ -83,14 +100,13 @@ class DinoV2(nn.Module):
         ``direction`` is ``(images, features)``, such as the head's row for the predicted class less its row
         for the true one. A map sums to the whole product, less the class token's part, which has no place.
         """
-        *earlier, last = (tokens[:, 1 + _REGISTERS :] for tokens in self._normalised_tokens(inputs))
-        weights = direction[:, :, None].split(_WIDTH, 1)
-        heat = last @ weights[-1]
-        for patches, of_mean, of_std in zip(earlier, weights[::2], weights[1::2], strict=False):
+        stages, weights = self._normalised_tokens(inputs)[0], direction[:, :, None].split(_WIDTH, 1)
+        parts = []
+        for patches, of_mean, of_std in zip(stages, weights[::2], weights[1::2], strict=False):
             squares = (patches - patches.mean(1, keepdim=True)).square()
-            shares = squares / (squares.mean(1, keepdim=True) + _EPS**2).sqrt()
-            heat = heat + patches @ of_mean + shares @ of_std
-        return heat.view(-1, *self.grid) / last.shape[1]
+            fractions = squares / (squares.mean(1, keepdim=True) + _EPS**2).sqrt()
+            parts.append(patches @ of_mean + fractions @ of_std)
+        return torch.stack(parts).sum(0).view(-1, *self.grid) / stages[0].shape[1]
 
 
 def _published_weights(grid: tuple[int, int]) -> dict[str, Tensor]:

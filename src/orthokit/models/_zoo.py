@@ -14,7 +14,7 @@ from orthokit.models._networks import NETWORKS
 
 PHOTO_MODEL, PHOTO_STAGES = "dinov2-small", 3
 """The default for photos, chosen by ``benchmarks/photo_backbones.py``."""
-_PHOTO_SIDE = 126
+_PHOTO_SIDE = 154
 IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 

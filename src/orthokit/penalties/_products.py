@@ -4,12 +4,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import conv2d, conv_transpose2d
 
-# torch.bmm gives float32 to MKL, which runs at half of oneDNN's speed on AMD's AVX-512 cores.
-_HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+from orthokit._core.hardware import prefers_onednn
+
 # Below this many multiply-adds, a call for each matrix costs more than oneDNN saves.
 _ONEDNN_FROM = 2**22
-# torch gives oneDNN no convolution of a single image with this many entries or fewer.
-_SMALL_IMAGE = 20480
 
 
 def multiply(left: Tensor, right: Tensor, out: Tensor, *, add: bool = False) -> None:
@@ -17,7 +15,7 @@ def multiply(left: Tensor, right: Tensor, out: Tensor, *, add: bool = False) -> 
     _, rows, inner = left.shape
     if inner == 1:
         out.addcmul_(left, right) if add else torch.mul(left, right, out=out)
-    elif rows * inner * right.shape[2] >= _ONEDNN_FROM and _onednn_takes(left):
+    elif rows * inner * right.shape[2] >= _ONEDNN_FROM and prefers_onednn(left[0]):
         for first, second, result in zip(left, right, out, strict=True):
             product = _as_convolution(first, second)
             result.add_(product) if add else result.copy_(product)
@@ -33,8 +31,3 @@ def _as_convolution(left: Tensor, right: Tensor) -> Tensor:
     # Each of the two reads its weight, as it lies in memory, without a transposing copy.
     convolve, weight = (conv_transpose2d, right) if right.is_contiguous() else (conv2d, right.T)
     return convolve(image, weight[..., None, None], dilation=2)[0, :, 0].T
-
-
-def _onednn_takes(tensor: Tensor) -> bool:
-    usable = _HAS_ONEDNN and bool(torch.backends.mkldnn.enabled)
-    return usable and tensor.is_cpu and tensor.dtype == torch.float32 and tensor[0].numel() > _SMALL_IMAGE

@@ -1,10 +1,15 @@
 """Wang, Chen, Chakraborty and Yu, "Orthogonal Convolutional Neural Networks", CVPR 2020: the classifiers."""
 
+import dataclasses
 from typing import Any
 
+from torch import nn
+
 from orthokit import report
+from orthokit.constraints import orthogonalize_
 from orthokit.data import Source, natural_format
 from orthokit.experiments import Candidate
+from orthokit.models import build
 from orthokit.papers._findings import Arms, Findings, values
 from orthokit.papers._study import Measure, Study
 from orthokit.training import Plan
@@ -15,6 +20,7 @@ PLAIN, KERNEL, CONVOLUTION, CONTROL = (
     "Convolution orthogonality",
     "Tuned decay (control)",
 )
+CONSTRAINED = "Orthogonal constraint"
 
 _ACCURACIES = {
     "10%": (31.2, 33.7, 34.5),
@@ -107,3 +113,16 @@ def run_arms(
         CONTROL: [{"weight_decay": multiple * plan.config.weight_decay} for multiple in _DECAY_MULTIPLES],
     }
     return study.run_options(plan, arms, key, study.seeds(quick_seeds), measure)
+
+
+def run_constrained(study: Study, plan: Plan, key: Any, measure: Measure) -> Arms:
+    """Run an arm that the paper lacks: the penalised layers are held orthogonal, with no penalty."""
+    study.depart("The constrained arm is not in the paper.")
+    layers = tuple(_LAYERS[plan.config.spec.architecture.name].split(","))
+    plan = dataclasses.replace(plan, constrained=layers)
+
+    def model(plan: Plan) -> nn.Module:
+        return orthogonalize_(build(plan.config.spec.architecture, pretrained=False), layers=layers)
+
+    plans = [plan.with_options(seed=seed) for seed in study.seeds()]
+    return {CONSTRAINED: [study.run(one, [key, CONSTRAINED], model, measure) for one in plans]}

@@ -13,9 +13,9 @@ from orthokit._core.isolation import observing, run_until
 from orthokit.data import Part, PixelFormat, Source, fingerprints, image_files, to_pixels
 from orthokit.experiments import Result
 from orthokit.inference import Scorer
-from orthokit.papers._findings import Findings
-from orthokit.papers._ocnn import CONVOLUTION, PLAIN, resnet_plan, run_arms
-from orthokit.papers._study import Study
+from orthokit.papers._findings import Arms, Findings
+from orthokit.papers._ocnn import CONVOLUTION, PLAIN, resnet_plan, run_arms, run_constrained
+from orthokit.papers._study import Measure, Study
 from orthokit.training import Plan, TrainResult
 
 _GRID, _PASTED = 3, 2
@@ -24,9 +24,7 @@ _GRID, _PASTED = 3, 2
 def spectrum(study: Study) -> Findings:
     """Spectra, the spread of gain over images, redundancy and the time added, on the penalised 3×3 layers."""
     study.depart("CIFAR-10.")
-    results = run_arms(
-        study, resnet_plan(study, study.source("cifar10"), 10_000, 4), "cifar10", _layer_figures
-    )
+    results = _run_with_constraint(study, _layer_figures)
     findings = Findings(
         {"Stable rank": "rank", "Spread of gain, %": "gain", "Filter similarity": "similarity"}
         | {"Redundancy": "redundancy", "Seconds": "seconds", "Test accuracy": "accuracy"}
@@ -61,7 +59,7 @@ def attack(study: Study) -> Findings:
         figures = {"queries": found.queries, "time": 1000 * found.seconds, "fooled": 100 * found.fooled}
         return {name: value.double().mean().item() for name, value in figures.items()}
 
-    results = run_arms(study, resnet_plan(study, study.source("cifar10"), 10_000, 4), "cifar10", measure)
+    results = _run_with_constraint(study, measure)
     findings = Findings(
         {"Queries": "queries", "Time, ms": "time", "Fooled, %": "fooled", "Test accuracy": "accuracy"}
     )
@@ -133,6 +131,11 @@ def dissection(study: Study) -> Findings:
     }
     findings.figures["detectors"] = report.plot_lines({"Detectors of each concept": each}, "Concept")
     return findings
+
+
+def _run_with_constraint(study: Study, measure: Measure) -> Arms:
+    arguments = study, resnet_plan(study, study.source("cifar10"), 10_000, 4), "cifar10", measure
+    return {**run_arms(*arguments), **run_constrained(*arguments)}
 
 
 def _layer_figures(outcome: TrainResult, plan: Plan) -> Result:

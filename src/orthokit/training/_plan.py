@@ -35,6 +35,8 @@ class Plan:
     """Whether the run fits a linear head to a pretrained body's features, and takes no steps."""
     legacy: bool = False
     """Whether the data was decoded and cut as version 0.2 did, to finish what that started."""
+    constrained: tuple[str, ...] = ()
+    """Patterns of the layers that an experiment holds orthogonal. They must start so."""
 
     @functools.cached_property
     def config(self) -> RunConfig:

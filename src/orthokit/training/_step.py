@@ -9,6 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from orthokit._core.errors import InputError
 from orthokit.certificates import CertifiedLoss
+from orthokit.constraints import OrthogonalConstraint
 from orthokit.data import photo_augmentation
 from orthokit.heads import head_kind
 from orthokit.models import CERTIFIED, NETWORKS
@@ -41,6 +42,8 @@ class Step:
         self._penalty = OrthogonalityPenalty(model, **config.penalty) if config.penalty else None
         self._lr = torch.tensor(config.lr, device=device)
         self._optimizer = make_optimizer(model, config, self._lr, example)
+        if plan.constrained:
+            OrthogonalConstraint(model, plan.constrained).attach(self._optimizer)
         if plan.world.world_size > 1:
             ours = config.spec.architecture.name in (
                 *NETWORKS,

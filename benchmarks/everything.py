@@ -17,7 +17,7 @@ import scipy.signal
 import scipy.sparse.linalg
 import sdr
 import torch
-from penalty_speed import literal
+from penalty_speed import direct
 from photos import write_photos
 from sklearn.cluster import KMeans
 from sklearn.metrics import calinski_harabasz_score
@@ -128,13 +128,13 @@ def layer_cases(n):
         "orthogonality_error",
         backward(lambda: ok.orthogonality_error(wide)),
         "conv(K, K)",
-        backward(lambda: literal(wide)),
+        backward(lambda: direct(wide)),
     )
     yield (
         "OrthogonalityPenalty",
         backward(ok.OrthogonalityPenalty(wide)),
         "conv(K, K)",
-        backward(lambda: literal(wide)),
+        backward(lambda: direct(wide)),
     )
     yield (
         "orthogonal_",

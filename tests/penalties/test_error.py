@@ -10,7 +10,7 @@ from torch.testing import assert_close
 import orthokit as ok
 from orthokit._core.registry import PENALTIES
 from orthokit.operators import Geometry
-from orthokit.penalties import _evaluate, _fourier
+from orthokit.penalties import _evaluate, _fourier, _products, _toom_cook
 from orthokit.penalties._autograd import total_error
 
 EXACT = {"rtol": 1e-10, "atol": 1e-10}
@@ -20,7 +20,7 @@ def with_gradient(value, *weights):
     return value, *torch.autograd.grad(value, weights)
 
 
-def literal(layer):
+def direct(layer):
     weight, stride = layer.weight.double(), layer.stride[0]
     products = torch.conv2d(weight, weight, stride=stride, padding=(weight.shape[-1] - 1) // stride * stride)
     centre = products.shape[-1] // 2
@@ -42,6 +42,50 @@ def test_the_fft_that_very_large_kernels_take_matches_the_dense_matrix(layer):
     assert_close(ours, with_gradient(dense_error(layer), layer.weight), **EXACT)
 
 
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize(
+    "shape",
+    [
+        *[(8, 8, 3), (4, 10, 3), (10, 4, 3), (6, 6, (1, 3)), (4, 6, (3, 2))],
+        *[(4, 8, 3, 2), (8, 4, 3, 2), (2, 20, 3, 2), (4, 6, 3, (1, 2)), (4, 6, 3, (3, 1)), (2, 4, 4, 2)],
+        (2, 4, 5, 2),
+    ],
+    ids=str,
+)
+def test_toom_cook_is_the_same_error_in_float32_and_float64_does_not_use_it(
+    monkeypatch, shape, memory_format
+):
+    monkeypatch.setattr(_toom_cook, "_FEWEST_CHANNELS", 1)
+    monkeypatch.setattr(_toom_cook, "multiply", products := mock.Mock(wraps=_products.multiply))
+    monkeypatch.setattr(_evaluate, "_plan", _evaluate._plan.__wrapped__)
+    model = nn.Sequential(*(nn.Conv2d(*shape, groups=2) for _ in range(2))).to(memory_format=memory_format)
+    weights, penalty = [layer.weight for layer in model], ok.OrthogonalityPenalty(model, 1.0, layers="all")
+    ours = with_gradient(penalty(), *weights)
+    assert products.called
+    assert [gradient.stride() for gradient in ours[1:]] == [weight.stride() for weight in weights]
+    products.reset_mock()
+    model.double()
+    expected = with_gradient(sum(map(dense_error, model)), *weights)
+    assert_close(ours, expected, rtol=1e-5, atol=2e-5, check_dtype=False)
+    assert_close(with_gradient(penalty(), *weights), expected, **EXACT)
+    assert not products.called
+
+
+@pytest.mark.parametrize(("stride", "count"), [(1, 38), (2, 26)])
+def test_a_wide_3x3_layer_takes_few_products_and_still_sees_orthogonality(monkeypatch, stride, count):
+    monkeypatch.setattr(_toom_cook, "multiply", products := mock.Mock(wraps=_products.multiply))
+    assert 0 <= ok.orthogonality_error(ok.init.orthogonal_(nn.Conv2d(64, 64, 3, stride))) < 1e-9
+    assert sum(len(call.args[0]) for call in products.call_args_list) == count
+
+
+def test_a_retained_graph_gives_the_same_gradient_again():
+    layer = nn.Linear(3, 5)
+    value = ok.OrthogonalityPenalty(layer, 0.5)()
+    for factor in (1, 1, 3):
+        (factor * value).backward(retain_graph=True)
+    assert_close(layer.weight.grad, 2.5 * torch.autograd.grad(dense_error(layer), layer.weight)[0])
+
+
 @pytest.mark.parametrize("budget", [1, 5600, 2**24])
 @pytest.mark.parametrize("squared", [True, False])
 def test_batched_layers_and_banded_frequencies_change_nothing(monkeypatch, budget, squared):
@@ -56,12 +100,10 @@ def test_batched_layers_and_banded_frequencies_change_nothing(monkeypatch, budge
 
 
 @pytest.mark.parametrize("shape", [(200, 190, 3), (100, 256, 3, 2), (400, 300, 1)])
-def test_large_float32_layers_match_the_literal_formula(shape):
+def test_large_float32_layers_match_the_direct_formula(shape):
     layer = nn.Conv2d(*shape)
     value, gradient = with_gradient(ok.orthogonality_error(layer), layer.weight)
-    assert_close(
-        (value.double(), gradient), with_gradient(literal(layer), layer.weight), rtol=1e-5, atol=1e-6
-    )
+    assert_close((value.double(), gradient), with_gradient(direct(layer), layer.weight), rtol=1e-5, atol=1e-6)
 
 
 @pytest.mark.parametrize("kind", ["conv", "kernel", "coherence", "srip", "spectral"])
@@ -70,7 +112,7 @@ def test_gradcheck(kind, squared):
     layer = nn.Conv2d(2, 4, (3, 2), stride=(2, 1), groups=2).double()
     weight = (layer.weight.detach() * torch.tensor([4.0, 1, 4, 1]).view(4, 1, 1, 1)).requires_grad_()
     formula = _evaluate.Formula(kind, squared)
-    assert torch.autograd.gradcheck(lambda w: total_error([w], [Geometry.of(layer)], formula), weight)
+    assert torch.autograd.gradcheck(lambda w: total_error([w], (Geometry.of(layer),), formula), weight)
 
 
 @pytest.mark.parametrize("shape", [(4, 6, 3), (2, 30, 3)])
@@ -112,7 +154,7 @@ def test_every_float_type_gives_a_wide_finite_value(dtype):
     layer = nn.Conv2d(64, 512, 3)
     nn.init.normal_(layer.weight, std=0.1)
     layer.to(dtype)
-    expected = with_gradient(1e-3 * (literal(layer) - 448), layer.weight)
+    expected = with_gradient(1e-3 * (direct(layer) - 448), layer.weight)
     value, gradient = with_gradient(ok.OrthogonalityPenalty(layer, 1e-3)(), layer.weight)
     assert value.dtype == torch.promote_types(dtype, torch.float32)
     assert_close((value.double(), gradient), expected, rtol=1e-2, atol=1e-5)
@@ -123,14 +165,14 @@ def test_autocast_changes_the_penalty_little_and_the_error_not_at_all(dtype):
     layer = nn.Conv2d(32, 128, 3)
     nn.init.normal_(layer.weight, std=1.0)
     penalty = ok.OrthogonalityPenalty(layer, 1.0)
-    exact, slope = with_gradient(penalty(), layer.weight)
+    exact, exact_gradient = with_gradient(penalty(), layer.weight)
     with torch.autocast("cpu", dtype):
         value, gradient = with_gradient(penalty(), layer.weight)
         assert ok.orthogonality_error(layer) == exact == penalty.report()[0].error
         assert ok.OrthogonalityPenalty(layer, 1.0, precision="float32")() == exact
     assert 0 < abs(ok.OrthogonalityPenalty(layer, 1.0, precision="bfloat16")() / exact - 1) < 0.01
     assert_close(value, exact, rtol=1e-2, atol=0)
-    assert (gradient - slope).norm() < 0.01 * slope.norm()
+    assert (gradient - exact_gradient).norm() < 0.01 * exact_gradient.norm()
 
 
 @pytest.mark.parametrize(
@@ -164,14 +206,14 @@ def test_a_new_penalty_takes_one_file_and_one_registration(tmp_path, monkeypatch
         "from orthokit.penalties import matrix_penalty\n"
         "@matrix_penalty(default_strength=0.25)\n"
         "def squares(matrices):\n"
-        "    return matrices.square().sum((1, 2)), 2 * matrices\n"
+        "    return matrices.square().sum((1, 2)) / 2, matrices\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setitem(PENALTIES, "squares", "squares:squares")
     layer = nn.Conv2d(2, 30, 3)
-    value = ok.OrthogonalityPenalty(layer, kind="squares").add_gradients_()
-    assert_close(value, layer.weight.square().sum() / 4)
-    assert_close(layer.weight.grad, layer.weight / 2)
+    before = layer.weight.detach().clone()
+    ours = with_gradient(ok.OrthogonalityPenalty(layer, kind="squares")(), layer.weight)
+    assert_close((*ours, layer.weight), (before.square().sum() / 8, before / 4, before))
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")

@@ -1,6 +1,7 @@
 """Every way of applying the penalty gives the update of ``loss + strength * dense_error``."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import orthokit as ok
+from orthokit.penalties import _evaluate, _graphs
 
 STRENGTH = 0.2
 
@@ -144,18 +146,61 @@ def test_compiled_autocast_gives_the_eager_value(dtype):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("kind", ["conv", "kernel", "coherence", "srip", "spectral"])
 def test_a_replayed_cuda_graph_follows_the_weights(model, kind):
-    twin = copy.deepcopy(model).cuda()
+    on_gpu = copy.deepcopy(model).cuda()
     for step in range(8):
         if step == 4:
-            model.double(), twin.double()
+            model.double(), on_gpu.double()
         results = []
-        for network in (model, twin):
+        for network in (model, on_gpu):
             network.zero_grad()
             value = ok.OrthogonalityPenalty(network, STRENGTH, kind, "all", squared=False)()
             value.backward()
             results.append([value, network[0].weight.grad, network[2].weight.grad])
             network[0].weight.data *= 1.1
         assert_close(*results, check_device=False, rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize("form", ["loss", "add_gradients"])
+def test_a_graph_is_captured_once_for_each_place_of_the_weights(model, monkeypatch, form):
+    def capture(weights, *settings):
+        """Stand in for a CUDA graph: it reads the same memory each time, and overwrites one result."""
+        addresses = [weight.detach() for weight in weights]
+        result = _evaluate.evaluate(addresses, *settings, gradient=True)
+
+        def replay():
+            total, gradients = _evaluate.evaluate(addresses, *settings, gradient=True)
+            torch._foreach_copy_([result.total, *result.gradients], [total, *gradients])
+
+        return mock.Mock(replay=replay), result
+
+    monkeypatch.setattr(_graphs, "may_replay", lambda _: True)
+    monkeypatch.setattr(_graphs, "_capture", captures := mock.Mock(wraps=capture))
+    penalty, found, expected = ok.OrthogonalityPenalty(model, STRENGTH, layers="all"), [], []
+    for step in range(8):
+        if step == 4:
+            model[2].weight.data = model[2].weight.data * 2
+        model[0].weight.data.mul_(1.1)
+        model.zero_grad()
+        value = penalty() if form == "loss" else penalty.add_gradients_()
+        if form == "loss":
+            value.backward()
+        found.append([value, model[0].weight.grad, model[2].weight.grad])
+        dense = STRENGTH * (dense_error(model[0]) + dense_error(model[2]))
+        expected.append([dense, *torch.autograd.grad(dense, [model[0].weight, model[2].weight])])
+    assert_close(found, expected, check_dtype=False, rtol=1e-5, atol=1e-6)
+    assert captures.call_count == 2
+
+
+def test_added_gradients_pass_through_a_weights_hook_and_skip_a_weight_frozen_later(model):
+    penalty = ok.OrthogonalityPenalty(model, STRENGTH, layers="all")
+    with model[0].weight.register_hook(torch.zeros_like):
+        penalty.add_gradients_()
+    assert model[2].weight.grad.any()
+    assert not model[0].weight.grad.any()
+    model.zero_grad()
+    model[2].requires_grad_(False)
+    assert_close(penalty.add_gradients_(), STRENGTH * dense_error(model[0]), check_dtype=False)
+    assert model[2].weight.grad is None
 
 
 class Subclassed(torch.optim.SGD):

@@ -41,6 +41,11 @@ class Geometry(NamedTuple):
         return cls(layer.groups, outputs // layer.groups, inputs, tuple(kernel), stride)
 
     @property
+    def weight_shape(self) -> tuple[int, ...]:
+        """The shape of the layer's weight."""
+        return (self.groups * self.outputs, self.inputs, *self.kernel)
+
+    @property
     def phases(self) -> tuple[int, ...]:
         """How many of the stride's offsets the kernel reads, on each axis."""
         return tuple(map(min, self.stride, self.kernel))

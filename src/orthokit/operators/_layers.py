@@ -49,9 +49,10 @@ def named_layers(model: nn.Module) -> dict[str, Layer]:
 
 def stored_weight(layer: Layer) -> nn.Parameter | None:
     """Return the layer's weight if it is a parameter, and None if it is computed from others."""
-    if parametrize.is_parametrized(layer, "weight") or not isinstance(layer.weight, nn.Parameter):
-        return None
-    return layer.weight
+    weight = layer._parameters.get("weight")  # Several times quicker than a module's attribute.
+    if weight is None and not parametrize.is_parametrized(layer, "weight"):
+        return layer.weight if isinstance(layer.weight, nn.Parameter) else None
+    return weight if isinstance(weight, nn.Parameter) else None
 
 
 def weight_parameters(layer: Layer) -> list[nn.Parameter]:

@@ -10,8 +10,8 @@ from orthokit._core.errors import InputError
 from orthokit._core.hardware import at_least_float32
 from orthokit._core.isolation import device_of
 from orthokit.operators import Geometry, check_weights, checked_geometry
+from orthokit.penalties import _graphs
 from orthokit.penalties._evaluate import Formula, evaluate
-from orthokit.penalties._graphs import evaluate_quickly
 
 
 def orthogonality_error(layer: nn.Module) -> Tensor:
@@ -32,17 +32,18 @@ def orthogonality_error(layer: nn.Module) -> Tensor:
     # Reading a value would stall a GPU in a training step, or split a compiled graph.
     if not torch.compiler.is_compiling() and (device_of(layer).type == "cpu" or not torch.is_grad_enabled()):
         check_weights(layer)
-    return total_error([layer.weight], [geometry], Formula())  # type: ignore[list-item]
+    return total_error([layer.weight], (geometry,), Formula())  # type: ignore[list-item]
 
 
-def total_error(weights: Sequence[Tensor], geometries: Sequence[Geometry], formula: Formula) -> Tensor:
+def total_error(weights: Sequence[Tensor], geometries: tuple[Geometry, ...], formula: Formula) -> Tensor:
     """Return the formula's differentiable sum over the weights."""
-    # Under FSDP2 a weight is a shard. Gathering is differentiable, so each rank gets its shard's gradient.
-    weights = [weight.full_tensor() if hasattr(weight, "full_tensor") else weight for weight in weights]
+    if torch.compiler.is_compiling() or set(map(type, weights)) != {nn.Parameter}:
+        # Under FSDP2 a weight is a shard. Gathering is differentiable, so each rank gets its own gradient.
+        weights = [weight.full_tensor() if hasattr(weight, "full_tensor") else weight for weight in weights]
     if torch.compiler.is_compiling():
         groups = [geometry.groups for geometry in geometries]
         strides = [step for geometry in geometries for step in geometry.stride]
-        return _opaque_error(weights, groups, strides, *formula)[0]
+        return _opaque_error(list(weights), groups, strides, *formula)[0]
     if torch.is_grad_enabled() and any(weight.requires_grad for weight in weights):
         return _Error.apply(geometries, formula, *weights)
     with torch.no_grad():
@@ -53,10 +54,11 @@ class _Error(torch.autograd.Function):
     """The gradient shares most of its work with the value, so the forward pass computes both."""
 
     @staticmethod
-    def forward(ctx: Any, geometries: Sequence[Geometry], formula: Formula, *weights: Tensor) -> Tensor:
-        total, gradients = evaluate_quickly(weights, geometries, formula)
-        ctx.save_for_backward(*gradients)
-        return total
+    def forward(ctx: Any, geometries: tuple[Geometry, ...], formula: Formula, *weights: Tensor) -> Tensor:
+        ctx.settings, ctx.in_place = (geometries, formula), not _graphs.may_replay(weights[0])
+        total, ctx.gradients = _graphs.evaluate_quickly(weights, geometries, formula)
+        ctx.save_for_backward(*weights)
+        return total.clone()
 
     @staticmethod
     def backward(ctx: Any, outer: Tensor) -> tuple[Tensor | None, ...]:
@@ -65,10 +67,21 @@ class _Error(torch.autograd.Function):
                 "The orthogonality penalty has no second derivative. Keep it out of the loss that you "
                 "differentiate with create_graph=True, and use penalty.add_gradients_() instead."
             )
-        gradients = ctx.saved_tensors
-        if any(gradient.device != outer.device for gradient in gradients):
-            return None, None, *(gradient * outer.to(gradient.device) for gradient in gradients)
-        return None, None, *torch._foreach_mul(gradients, outer)
+        # New memory costs more than the multiplication, so the gradients are handed over. A second pass
+        # through a retained graph computes them again.
+        gradients = ctx.gradients or evaluate(ctx.saved_tensors, *ctx.settings, gradient=True).gradients
+        ctx.gradients = None
+        return None, None, *scaled(gradients, outer, in_place=ctx.in_place)
+
+
+def scaled(gradients: Sequence[Tensor], factor: Tensor, *, in_place: bool = False) -> Sequence[Tensor]:
+    """Return the gradients times a scalar, which may be on another device."""
+    if set(map(Tensor.get_device, gradients)) != {factor.get_device()}:
+        return [gradient * factor.to(gradient.device) for gradient in gradients]
+    if in_place:
+        torch._foreach_mul_(list(gradients), factor)
+        return gradients
+    return torch._foreach_mul(list(gradients), factor)
 
 
 @torch.library.custom_op("orthokit::error", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
@@ -77,13 +90,13 @@ def _opaque_error(
 ) -> list[Tensor]:
     """Return the total and then each gradient. The compiler calls this whole, as it is already tuned."""
     steps = iter(strides)
-    geometries = [
+    geometries = tuple(
         Geometry(count, outputs // count, inputs, tuple(kernel), tuple(next(steps) for _ in kernel))
         for count, (outputs, inputs, *kernel) in zip(groups, (w.shape for w in weights), strict=True)
-    ]
-    total, gradients = evaluate_quickly(weights, geometries, Formula(kind, squared, products))
-    # The compiler may reuse what we return, and on a GPU that would be the CUDA graph's own memory.
-    return [total, *(torch._foreach_mul(gradients, 1) if total.is_cuda else gradients)]
+    )
+    total, gradients = _graphs.evaluate_quickly(weights, geometries, Formula(kind, squared, products))
+    # The compiler may reuse what we return, so that must share no memory with a batch or a CUDA graph.
+    return [total.clone(), *torch._foreach_mul(list(gradients), 1)]
 
 
 @_opaque_error.register_fake

@@ -20,7 +20,7 @@ from torch import Tensor
 from orthokit._core.hardware import at_least_float32
 from orthokit.operators import half_spectrum
 from orthokit.penalties._kind import PenaltyKind
-from orthokit.penalties._products import multiply
+from orthokit.penalties._products import multiply, squared_norms
 
 # The matrix grows with the square of the number of taps, so past this an FFT is cheaper.
 LARGEST_DFT_MATRIX = 343
@@ -46,8 +46,8 @@ def fourier_errors(
     taken in bands, so that a temporary tensor has about ``budget`` bytes.
     """
     if len(kernels) == 1:
-        errors, gradients = _gram_errors(kernels[0], len(kernels[0]), gradient)
-        return errors, None if gradients is None else gradients[None].mul_(2)
+        errors, gradients = _gram_errors(kernels[0], len(kernels[0]), gradient, scale=2)
+        return errors, None if gradients is None else gradients[None]
     if len(kernels) > LARGEST_DFT_MATRIX:
         return _fft_errors(kernels, taps, gradient)
     count, batch, rows, columns = kernels.shape
@@ -71,11 +71,11 @@ conv = PenaltyKind(fourier_errors, default_strength=1e-4, flattened=False, allow
 kernel = conv._replace(flattened=True)
 
 
-def _gram_errors(planes: Tensor, count: int, gradient: bool) -> tuple[Tensor, Tensor | None]:
+def _gram_errors(planes: Tensor, count: int, gradient: bool, scale: int = 1) -> tuple[Tensor, Tensor | None]:
     """Return ``‖H‖²`` for ``count`` responses, and half of its gradient with respect to ``planes``.
 
     ``planes`` stacks every ``P``, then every ``−2R``, then every ``J``. The first responses may be real,
-    and those have only a ``P``.
+    and those have only a ``P``. If all are real, ``scale`` multiplies the gradient at no cost.
     """
     complex_count = (len(planes) - count) // 2
     sizes = [count, complex_count, complex_count]
@@ -86,17 +86,15 @@ def _gram_errors(planes: Tensor, count: int, gradient: bool) -> tuple[Tensor, Te
     if complex_count:
         multiply(real, imaginary.mT, complex_residual, add=True)
     residual.diagonal(dim1=1, dim2=2).sub_(1)
-    # Row by row, because one long float32 norm loses digits on the CPU.
-    wide = at_least_float32(planes.dtype)
-    errors = torch.linalg.vector_norm(residual, dim=2, dtype=wide).square_().sum(1)
+    errors = squared_norms(residual)
     if not gradient:
         return errors, None
-    gradients = planes.new_empty(planes.shape)
+    gradients = torch.empty_like(planes)  # A transposed matrix's gradient then lies as its weight does.
     of_both, of_real, of_imaginary = gradients.split(sizes)
     if complex_count:
         multiply(complex_residual, imaginary, of_real)
         multiply(complex_residual.mT, real, of_imaginary)
-    multiply(residual + (residual.mT if complex_count else residual), both, of_both)
+    multiply(residual + residual.mT if complex_count else residual.mul_(2 * scale), both, of_both)
     return errors, gradients
 
 

@@ -20,11 +20,10 @@ _MOST_WEIGHTS = 2**27
 
 @dataclass
 class _Recording:
-    """A graph that reads weights at the addresses in ``layout`` and writes to ``result``."""
+    """A graph that reads weights at the addresses in ``layout``, and the result that it writes."""
 
     layout: object
-    graph: torch.cuda.CUDAGraph | None = None
-    result: Evaluation | None = None
+    captured: tuple[torch.cuda.CUDAGraph, Evaluation] | None = None
 
 
 # Keyed by the first weight, so that a graph's memory is freed with its model.
@@ -32,49 +31,51 @@ _recordings = WeakIdKeyDictionary()
 
 
 def evaluate_quickly(
-    weights: Sequence[Tensor], geometries: Sequence[Geometry], formula: Formula
+    weights: Sequence[Tensor], geometries: tuple[Geometry, ...], formula: Formula
 ) -> Evaluation:
-    """Return value and gradients. The gradients may be overwritten by the next call on these weights."""
-    if not _can_record(weights):
+    """Return value and gradients. On a GPU, the next call on these weights may overwrite both."""
+    if not may_replay(weights[0]) or set(map(type, weights)) != {torch.nn.Parameter}:
         return evaluate(weights, geometries, formula, gradient=True)
     layout = [(weight.data_ptr(), weight.dtype, weight.stride()) for weight in weights]
     known = _recordings.setdefault(weights[0], {})
-    key = (tuple(geometries), formula)
-    recording = known.get(key)
+    recording = known.get((geometries, formula))
     if recording is None or recording.layout != layout:
-        # Record only once the weights are seen to stay where they are.
-        known[key] = _Recording(layout)
-        return evaluate(weights, geometries, formula, gradient=True)
-    with torch.cuda.device(weights[0].device):
-        if recording.graph is None or recording.result is None:
-            recording.graph, recording.result = _record(weights, geometries, formula)
-        recording.graph.replay()
-    return Evaluation(recording.result.total.clone(), recording.result.gradients)
+        # Capture only once the weights are seen to stay where they are.
+        known[geometries, formula] = _Recording(layout)
+    elif recording.captured or _can_capture(weights):
+        recording.captured = recording.captured or _capture(weights, geometries, formula)
+        graph, result = recording.captured
+        graph.replay()
+        return result
+    return evaluate(weights, geometries, formula, gradient=True)
 
 
-def _record(
-    weights: Sequence[Tensor], geometries: Sequence[Geometry], formula: Formula
-) -> tuple[torch.cuda.CUDAGraph, Evaluation]:
-    run = functools.partial(_overlap, streams=[torch.cuda.Stream() for _ in range(_STREAMS)])
-    function = functools.partial(evaluate, weights, geometries, formula, gradient=True, run=run)
-    function()  # Libraries set themselves up on first use, which cannot be captured.
-    return capture(function, torch.cuda.Stream())
+def may_replay(weight: Tensor) -> bool:
+    """Return whether an evaluation that starts with this weight may come from a graph, which then owns it."""
+    return weight.is_cuda and not torch.cuda.is_current_stream_capturing()
 
 
-def _can_record(weights: Sequence[Tensor]) -> bool:
-    first = weights[0]
+def _can_capture(weights: Sequence[Tensor]) -> bool:
     return (
-        first.is_cuda
-        and len(weights) > 1
+        len(weights) > 1
         and sum(weight.numel() for weight in weights) <= _MOST_WEIGHTS
-        and all(type(weight) is torch.nn.Parameter and weight.device == first.device for weight in weights)
+        and all(weight.device == weights[0].device for weight in weights)
         # A larger kernel needs an FFT plan, whose memory torch's cache may free.
         and all(weight.shape[2:].numel() <= LARGEST_DFT_MATRIX for weight in weights)
-        and not torch.cuda.is_current_stream_capturing()
     )
 
 
-def _overlap(jobs: list[Job], streams: list[torch.cuda.Stream]) -> list[Tensor]:
+def _capture(
+    weights: Sequence[Tensor], geometries: tuple[Geometry, ...], formula: Formula
+) -> tuple[torch.cuda.CUDAGraph, Evaluation]:
+    with torch.cuda.device(weights[0].device):
+        run = functools.partial(_overlap, streams=[torch.cuda.Stream() for _ in range(_STREAMS)])
+        function = functools.partial(evaluate, weights, geometries, formula, gradient=True, run=run)
+        function()  # Libraries set themselves up on first use, which cannot be captured.
+        return capture(function, torch.cuda.Stream())
+
+
+def _overlap(jobs: list[Job], streams: list[torch.cuda.Stream]) -> list[Evaluation]:
     """Run the jobs side by side: no single shape fills the GPU."""
     main = torch.cuda.current_stream()
     for stream in streams:

@@ -1,8 +1,8 @@
 """The penalty over a whole model."""
 
 import math
-from collections.abc import Callable
-from typing import Any, Literal, get_args
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, cast, get_args
 
 import torch
 from torch import Tensor, nn
@@ -10,10 +10,11 @@ from torch.utils.hooks import RemovableHandle
 
 from orthokit._core.errors import InputError
 from orthokit._core.registry import PENALTIES
-from orthokit.operators import Geometry, Layer, check_weights, weight_parameters
+from orthokit.operators import Geometry, Layer, check_weights, stored_weight, weight_parameters
 from orthokit.penalties import _optimizer
-from orthokit.penalties._autograd import total_error
+from orthokit.penalties._autograd import scaled, total_error
 from orthokit.penalties._evaluate import Formula
+from orthokit.penalties._graphs import evaluate_quickly
 from orthokit.penalties._kind import penalty_kind
 from orthokit.penalties._report import LayerReport, PenaltyReport
 from orthokit.penalties._selection import Selection, select
@@ -72,14 +73,15 @@ class OrthogonalityPenalty:
             raise InputError(f"every must be at least 1, not {every}.")
         self.kind, self.squared, self.precision, self.every = kind, squared, precision, every
         self._rows = select(model, layers, example)
-        self._layers = [(layer, Geometry.of(layer)) for _, layer, reason in self._rows if reason is None]
+        self._layers = [layer for _, layer, reason in self._rows if reason is None]
+        self._geometries = tuple(map(Geometry.of, self._layers))
         # A model on the meta device may get its values later, and reading a shard would wait for other ranks.
         if not any(weight.is_meta or hasattr(weight, "full_tensor") for weight in model.parameters()):
             check_weights(model)
 
     def __call__(self, step: int | None = None) -> Tensor:
         """Return the penalty as a differentiable scalar. A schedule or ``every`` needs the ``step``."""
-        return self._value(self._layers, step)
+        return self._value(self._layers, self._geometries, self._strength_at(step))
 
     def add_gradients_(self, step: int | None = None) -> Tensor:
         """Add the penalty's gradient to each ``.grad``, and return its value.
@@ -93,7 +95,8 @@ class OrthogonalityPenalty:
 
         It reaches only that optimiser's parameters. When resuming, give the steps so far as ``first_step``.
         """
-        if not self._owned_layers(_optimizer.parameter_ids(optimizer)):
+        owned = _optimizer.parameter_ids(optimizer)
+        if not any(_trained(layer, owned) for layer in self._layers):
             raise InputError(
                 "This optimiser holds none of the penalised weights. Build both from the same model, "
                 "after any sharding."
@@ -103,29 +106,23 @@ class OrthogonalityPenalty:
     @torch.no_grad()
     def report(self) -> PenaltyReport:
         """Return each layer's error, in at least float32, or the reason why it is skipped."""
-        check_weights(nn.ModuleList(layer for layer, _ in self._layers), finite=False)
+        check_weights(nn.ModuleList(self._layers), finite=False)
         formula = Formula(self.kind, self.squared)
         return PenaltyReport(
             LayerReport(
                 name,
                 tuple(layer.weight.shape),
-                None if reason else total_error([layer.weight], [Geometry.of(layer)], formula).item(),
+                None if reason else total_error([layer.weight], (Geometry.of(layer),), formula).item(),
                 reason,
             )
             for name, layer, reason in self._rows
         )
 
-    def _value(self, layers: list[tuple[Layer, Geometry]], step: int | None) -> Tensor:
-        strength = self._strength_at(step)
+    def _value(self, layers: list[Layer], geometries: tuple[Geometry, ...], strength: float) -> Tensor:
         if strength == 0:
-            return torch.zeros((), device=layers[0][0].weight.device)
-        weights = [layer.weight for layer, _ in layers]
-        if weights[0].is_meta:
-            raise InputError(
-                "The model is on the meta device and has no values. Load or initialise it first."
-            )
-        formula = Formula(self.kind, self.squared, self._products(weights[0].device))
-        return strength * total_error(weights, [geometry for _, geometry in layers], formula)
+            return torch.zeros((), device=layers[0].weight.device)
+        weights: Sequence[Tensor] = _plain_weights(layers, None) or [layer.weight for layer in layers]
+        return strength * total_error(weights, geometries, self._formula(weights[0]))
 
     def _strength_at(self, step: int | None) -> float:
         if step is None and (callable(self.strength) or self.every > 1):
@@ -136,34 +133,64 @@ class OrthogonalityPenalty:
             return 0.0
         return self.every * (self.strength(step) if callable(self.strength) else self.strength)
 
-    def _products(self, device: torch.device) -> str:
-        if self.precision != "auto":
-            return self.precision
+    def _formula(self, weight: Tensor) -> Formula:
+        if weight.is_meta:
+            raise InputError(
+                "The model is on the meta device and has no values. Load or initialise it first."
+            )
         # Never float16, even under float16 autocast: a Gram matrix overflows it.
-        return "quickest" if torch.is_autocast_enabled(device.type) else "float32"
+        automatic = "quickest" if torch.is_autocast_enabled(weight.device.type) else "float32"
+        return Formula(self.kind, self.squared, automatic if self.precision == "auto" else self.precision)
 
-    def _owned_layers(self, owned: set[int] | None) -> list[tuple[Layer, Geometry]]:
-        return [row for row in self._layers if _trained(row[0], owned)]
+    def _add_gradients(self, step: int | None, scale: Tensor | None, owned: set[int] | None) -> Tensor:
+        strength = self._strength_at(step)
+        weights = _plain_weights(self._layers, owned)
+        if not weights or strength == 0:
+            return self._add_through_autograd(strength, scale, owned)
+        with torch.no_grad():
+            total, gradients = evaluate_quickly(weights, self._geometries, self._formula(weights[0]))
+            if scale is not None:
+                gradients = scaled(gradients, scale.squeeze())
+            _accumulate(weights, gradients, strength)
+            return strength * total
 
     @torch.enable_grad()
-    def _add_gradients(self, step: int | None, scale: Tensor | None, owned: set[int] | None) -> Tensor:
-        layers = self._owned_layers(owned)
-        value = self._value(layers, step) if layers else torch.zeros(())
-        if not value.requires_grad:
-            return value
-        parameters = [parameter for layer, _ in layers for parameter in _trained(layer, owned)]
-        # Unlike backward(), grad() runs none of the hooks with which DDP and FSDP reduce gradients.
-        gradients = torch.autograd.grad(value if scale is None else value * scale.squeeze(), parameters)
-        existing, additions = [], []
-        for parameter, gradient in zip(parameters, gradients, strict=True):
-            if parameter.grad is None:
-                parameter.grad = gradient
-            else:
-                existing.append(parameter.grad)
-                additions.append(gradient)
-        if existing:
-            torch._foreach_add_(existing, additions)
+    def _add_through_autograd(self, strength: float, scale: Tensor | None, owned: set[int] | None) -> Tensor:
+        chosen = [index for index, layer in enumerate(self._layers) if _trained(layer, owned)]
+        if not chosen:
+            return torch.zeros(())
+        layers = [self._layers[index] for index in chosen]
+        value = self._value(layers, tuple(self._geometries[index] for index in chosen), strength)
+        if value.requires_grad:
+            parameters = [parameter for layer in layers for parameter in _trained(layer, owned)]
+            # Unlike backward(), grad() runs none of the hooks with which DDP and FSDP reduce gradients.
+            loss = value if scale is None else value * scale.squeeze()
+            _accumulate(parameters, torch.autograd.grad(loss, parameters), 1.0)
         return value.detach()
+
+
+def _plain_weights(layers: list[Layer], owned: set[int] | None) -> list[nn.Parameter]:
+    """Return the weights if autograd would only pass their gradients on, and otherwise nothing."""
+    if torch.compiler.is_compiling():
+        return []
+    weights = [
+        weight
+        for weight in map(stored_weight, layers)
+        if type(weight) is nn.Parameter and weight.requires_grad and not weight._backward_hooks
+    ]
+    return (
+        weights
+        if len(weights) == len(layers) and (owned is None or owned.issuperset(map(id, weights)))
+        else []
+    )
+
+
+def _accumulate(parameters: list[nn.Parameter], gradients: Sequence[Tensor], factor: float) -> None:
+    targets = [parameter.grad for parameter in parameters]
+    for index, target in enumerate(targets):
+        if target is None:
+            targets[index] = parameters[index].grad = torch.zeros_like(parameters[index])
+    torch._foreach_add_(cast(list[Tensor], targets), list(gradients), alpha=factor)
 
 
 def _trained(layer: Layer, owned: set[int] | None) -> list[nn.Parameter]:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import conv2d, conv_transpose2d
 
-from orthokit._core.hardware import prefers_onednn
+from orthokit._core.hardware import at_least_float32, prefers_onednn
 
 # Below this many multiply-adds, a call for each matrix costs more than oneDNN saves.
 _ONEDNN_FROM = 2**22
@@ -13,7 +13,9 @@ _ONEDNN_FROM = 2**22
 def multiply(left: Tensor, right: Tensor, out: Tensor, *, add: bool = False) -> None:
     """Write the batched product ``left @ right`` to ``out``, or add it to ``out``."""
     _, rows, inner = left.shape
-    if inner == 1:
+    if not out.is_contiguous() and out.mT.is_contiguous():
+        multiply(right.mT, left.mT, out.mT, add=add)
+    elif inner == 1:
         out.addcmul_(left, right) if add else torch.mul(left, right, out=out)
     elif rows * inner * right.shape[2] >= _ONEDNN_FROM and prefers_onednn(left[0]):
         for first, second, result in zip(left, right, out, strict=True):
@@ -23,6 +25,14 @@ def multiply(left: Tensor, right: Tensor, out: Tensor, *, add: bool = False) -> 
         out.baddbmm_(left, right)
     else:
         torch.bmm(left, right, out=out)
+
+
+def squared_norms(matrices: Tensor) -> Tensor:
+    """Return the squared Frobenius norm of each matrix, in at least float32."""
+    # Row by row, because one long float32 norm loses digits on the CPU.
+    return (
+        torch.linalg.vector_norm(matrices, dim=-1, dtype=at_least_float32(matrices.dtype)).square_().sum(-1)
+    )
 
 
 def _as_convolution(left: Tensor, right: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+import orthokit as ok
 from orthokit import InputError
 from orthokit.data import list_images, open_source
 
@@ -489,6 +490,18 @@ def test_classes_with_odd_names_stay_classes(tmp_path, classes):
     source = open_source(write(tmp_path, *(name + "/{i}.png" for name in classes)))
     assert source.classes == sorted(name.split("/")[0] for name in classes)
     assert len(source.parts["train"].images) == COUNT * len(classes)
+
+
+@pytest.mark.parametrize("copy", ["train/dog/copy.png", "test/dog/copy.bmp"])
+def test_one_picture_in_two_classes_is_named(tmp_path, capsys, copy):
+    pictures = np.random.default_rng(0).integers(256, size=(COUNT, 8, 8), dtype=np.uint8)
+    names = [*expand("{split}/{c}/{i}.png"), copy, "train/dog/harmless.png"]
+    root = write(tmp_path / "data", dict.fromkeys(names, ""))
+    for name, picture in zip(names, [*pictures, *pictures[:2]], strict=True):
+        Image.fromarray(picture).save(root / name)
+    ok.train(root, out=tmp_path / "run", model="swift", epochs=1, report=False, progress=False)
+    [line] = re.findall(r"also in another class: 2 \((.*)\)", capsys.readouterr().err)
+    assert {Path(file).stem for file in line.split(", ")} == {"0", "copy"}
 
 
 def test_a_class_in_every_split_may_have_the_name_of_one(tmp_path):

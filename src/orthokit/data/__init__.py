@@ -23,4 +23,13 @@ from orthokit.data.images import (
     to_pixels,
     unreadable_error,
 )
-from orthokit.data.readers import Data, Part, Source, cut, image_files, list_images, open_source
+from orthokit.data.readers import (
+    Data,
+    Part,
+    Source,
+    cut,
+    image_files,
+    in_two_classes,
+    list_images,
+    open_source,
+)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from orthokit._core.files import log
+from orthokit.data import in_two_classes
 from orthokit.training import Plan
 
 _NAMED = 5
@@ -26,6 +27,9 @@ def warnings(plan: Plan, name: Callable[[Any], str] = str) -> list[str]:
         "Files not used": plan.source.skipped,
         "Images skipped, as they cannot be read": [file for file, _ in plan.data.unreadable],
     }
+    splits = plan.data.train, plan.data.val, plan.data.test
+    parts = ((split.origins, split.identities.exact, split.labels.cpu()) for split in splits if split)
+    findings["Images that are also in another class"] = in_two_classes(parts)
     for pair, title in _OVERLAPS.items():
         findings[title] = getattr(plan.data, pair[0]).origins[plan.data.overlaps[pair].numpy()].tolist()
     return [f"{title}: {len(items):,} ({_some(items, name)})" for title, items in findings.items() if items]

@@ -1,7 +1,7 @@
 """Labelled images as they were found, before any decoding."""
 
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -94,3 +94,10 @@ def cut(labels: NDArray[Any], share: float) -> tuple[NDArray[np.intp], NDArray[n
     counts = np.bincount(labels)
     held = rank < np.minimum(np.floor(counts * share + 0.5), counts - 1)[labels[order]]
     return np.sort(order[~held]), np.sort(order[held])
+
+
+def in_two_classes(parts: Iterable[tuple[Any, Any, Any]]) -> list[Any]:
+    """Return the images whose picture also has another label, from each part's names, hashes and labels."""
+    names, hashes, labels = map(np.concatenate, zip(*parts, strict=True))
+    _, first, picture = np.unique(hashes, return_index=True, return_inverse=True)
+    return list(names[np.isin(picture, picture[labels != labels[first][picture]])].tolist())

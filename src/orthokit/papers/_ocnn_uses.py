@@ -134,8 +134,14 @@ def dissection(study: Study) -> Findings:
 
 
 def _run_with_constraint(study: Study, measure: Measure) -> Arms:
-    arguments = study, resnet_plan(study, study.source("cifar10"), 10_000, 4), "cifar10", measure
-    return {**run_arms(*arguments), **run_constrained(*arguments)}
+    """``only`` may name the penalties or the constraint. The plain arm always runs."""
+    plan, key = resnet_plan(study, study.source("cifar10"), 10_000, 4), "cifar10"
+    chosen = study.chosen(["penalties", "constraint"])
+    if "penalties" in chosen:
+        results = run_arms(study, plan, key, measure)
+    else:
+        results = study.run_options(plan, {PLAIN: [{}]}, key, study.seeds(), measure)
+    return {**results, **(run_constrained(study, plan, key, measure) if "constraint" in chosen else {})}
 
 
 def _layer_figures(outcome: TrainResult, plan: Plan) -> Result:

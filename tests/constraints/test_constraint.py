@@ -13,6 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from orthokit._core.errors import Diverged, InputError
 from orthokit.analysis import singular_values
 from orthokit.constraints import OrthogonalConstraint, _constraint
+from orthokit.constraints._stack import Stack
+from orthokit.constraints._steps import shorten_update_
 from orthokit.init import orthogonal_
 
 
@@ -64,6 +66,33 @@ def test_a_step_follows_the_dense_operators_gradient(layer):
     (gradient,) = torch.autograd.grad(dense_error(layer), layer.weight)
     constraint.step()
     assert_close(before - layer.weight, gradient / 8, rtol=1e-2, atol=1e-9)
+
+
+@pytest.mark.parametrize("settings", [(64, 64, 3), (20, 64, 3, 2), (64, 80, (2, 3))])
+def test_a_wide_float32_layer_steps_as_in_float64(settings):
+    layer = orthogonal_(nn.Conv2d(*settings))
+    twin = copy.deepcopy(layer).double()
+    constraints = OrthogonalConstraint(layer), OrthogonalConstraint(twin)
+    for size in (0, 1e-3):
+        twin.weight.data.copy_(layer.weight.data.add_(size * torch.randn_like(layer.weight)))
+        for constraint in constraints:
+            constraint.step()
+        assert_close(layer.weight, twin.weight.float(), rtol=0, atol=2e-6)
+
+
+@pytest.mark.parametrize("kernel", [1, 3, 8])
+def test_an_update_is_shortened_by_its_norm_as_an_operator(kernel):
+    layer = orthogonal_(nn.Conv2d(4, 6, kernel))
+    stack = Stack({"": layer})
+    before = stack.read()
+    # Its gain is at one frequency, and is many times that of the flattened kernel.
+    wave = torch.cos(2 * torch.pi * torch.arange(kernel) * (kernel // 4) / (2 * kernel - 1))
+    update = torch.randn(6, 1, 1, 1) * torch.randn(4, 1, 1) * wave.expand(kernel, -1)
+    layer.weight.data += update
+    kernels = stack.read()
+    shorten_update_(stack, kernels, before, 0.3)
+    stack.write(kernels - before)
+    assert singular_values(layer, 2 * kernel - 1)[0] == pytest.approx(0.3, rel=1e-3)
 
 
 def test_alike_layers_step_as_they_would_alone():
@@ -219,10 +248,10 @@ def test_bfloat16_is_used_only_for_updates_that_hide_its_rounding(monkeypatch):
     monkeypatch.setattr(_constraint, "has_fast_bfloat16", lambda _: True)
 
     def after_a_step(lr, precision):
-        layer = orthogonal_(nn.Conv2d(48, 48, 3))
+        layer = orthogonal_(nn.Conv2d(96, 96, 3))
         optimizer = torch.optim.SGD([layer.weight], lr)
         OrthogonalConstraint(layer, precision=precision).attach(optimizer)
-        layer.weight.grad = torch.randn(48, 48, 3, 3, generator=torch.Generator()) / 42
+        layer.weight.grad = torch.randn(96, 96, 3, 3, generator=torch.Generator()) / 60
         optimizer.step()
         return singular_values(layer, 5)
 

@@ -32,7 +32,7 @@ _MOST_EXTRA_STEPS = 50
 # Means can hide one bad singular value, so on a few steps all are computed.
 _FIRST_AUDITS, _AUDIT_EVERY, _AUDIT_TOLERANCE = (25, 100), 250, 0.25
 # bfloat16 moves singular values by up to 0.005, which a larger update hides. Few rows gain nothing from it.
-_BFLOAT16_FROM_UPDATE, _BFLOAT16_FROM_ROWS = 0.02, 48
+_BFLOAT16_FROM_UPDATE, _BFLOAT16_FROM_ROWS = 0.02, 96
 _ADVICE = "Lower the learning rate, or use attach(optimizer), which shortens large updates."
 
 

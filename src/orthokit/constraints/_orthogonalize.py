@@ -21,6 +21,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 # A kernel is near orthogonal if |σ² − 1| is below these, in the root mean square and at the worst.
 _NEAR_SPREAD, _NEAR_DEVIATION = 0.4, 0.95
+_PRECISE_BELOW = 5e-4
 _PLAIN_STEPS, _MOST_STEPS_NEAR, _MOST_STEPS_FAR = 10, 5000, 500
 
 
@@ -48,7 +49,7 @@ def orthogonalize_(
     results = []
     for name, layer, reason in select_layers(module, layers, example):
         if reason is None:
-            stack = Stack({name: layer})
+            stack = Stack({name: layer}, precise=tolerance < _PRECISE_BELOW)
             with no_autocast(layer.weight.device):
                 results.append((stack, _orthogonal_kernels(stack, _allowed_deviation(stack, tolerance))))
     for stack, kernels in results:

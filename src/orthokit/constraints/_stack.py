@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from orthokit._core.hardware import at_least_float32
 from orthokit.operators import Geometry, Layer
-from orthokit.penalties import fourier_errors
+from orthokit.penalties import fourier_errors, suits_toom_cook, toom_cook_errors
 
 # Larger layers gain nothing from sharing a batch.
 _MOST_STACKED_WEIGHTS = 2**19
@@ -21,12 +21,14 @@ class Stack:
 
     Their kernels are ``(taps, matrices, rows, columns)`` with ``rows <= columns``, in at least float32.
     The layout is worked out once, so that a step reads or writes a layer with one strided copy.
+    ``precise`` forgoes a quicker form of the gradient that amplifies rounding.
     """
 
-    def __init__(self, layers: dict[str, Layer]) -> None:
+    def __init__(self, layers: dict[str, Layer], *, precise: bool = False) -> None:
         self.names, self.layers = list(layers), list(layers.values())
         self.geometry = geometry = Geometry.of(self.layers[0])
         self.taps = geometry.taps
+        self._suits_toom_cook = suits_toom_cook(geometry) and not precise
         sides = sorted((geometry.outputs, geometry.columns))
         self.shape = (math.prod(self.taps), len(layers) * geometry.groups, *sides)
         split = _split_view(torch.empty(self.shape, device="meta"), geometry)
@@ -56,11 +58,12 @@ class Stack:
 
     def gradients(self, kernels: Tensor) -> tuple[Tensor, Tensor]:
         """Return each matrix's orthogonality error, and its gradient within the kernel's window."""
-        errors, gradients = fourier_errors(kernels, self.taps, gradient=True)
+        is_quicker = self._suits_toom_cook and kernels.is_cpu and kernels.dtype == torch.float32
+        errors, gradients = (toom_cook_errors if is_quicker else fourier_errors)(kernels, self.taps, True)
         assert gradients is not None
-        gradients = gradients.contiguous()
         for axis, missing in enumerate(self._missing):
             if missing:
+                gradients = gradients.contiguous()
                 last_tap = gradients.as_strided(*self._split).select(4 + 2 * axis, -1)
                 last_tap.narrow(4 + 2 * axis, -missing, missing).zero_()
         return errors, gradients

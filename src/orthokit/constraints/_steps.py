@@ -1,14 +1,18 @@
 """The two moves that hold kernels near orthogonal. Both have fixed shapes and read no value back."""
 
+import functools
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
 
 from orthokit.constraints._stack import Stack, squared_norms
+from orthokit.operators import half_spectrum
 
 _POWER_ITERATIONS = 2
+# With few taps, setting up an FFT costs more than a product.
+_MOST_TAPS_BY_MATRIX = 49
 
 
 class Distance(NamedTuple):
@@ -29,7 +33,9 @@ def bjorck_step_(stack: Stack, kernels: Tensor, *, use_bfloat16: bool = False) -
     """
     errors, gradients = stack.gradients(kernels.bfloat16() if use_bfloat16 else kernels)
     gradients = gradients.to(kernels.dtype)
-    peak = squared_norms(gradients) / (16 * errors).clamp(min=torch.finfo(errors.dtype).tiny)
+    # An error that is all rounding says nothing of the peak.
+    errors = errors.clamp_(min=kernels.shape[2] * torch.finfo(errors.dtype).eps ** 2)
+    peak = squared_norms(gradients).div_(errors).div_(16)
     kernels.addcmul_(gradients, peak.clamp(min=1).reciprocal_().view(-1, 1, 1), value=-1 / 8)
     return Distance((errors / kernels.shape[2]).sqrt_(), peak)
 
@@ -54,9 +60,21 @@ def _estimated_norms(kernels: Tensor, taps: tuple[int, ...]) -> Tensor:
     square, longest = torch.linalg.vector_norm(kernels, dim=3, keepdim=True).square_().sum(0).max(1, True)
     right = kernels.gather(2, longest.expand(len(kernels), -1, 1, kernels.shape[3]))
     scale = square.clamp_(min=1).rsqrt_()  # The norms of a huge update's products would overflow.
+    transposed = kernels.mT
     for _ in range(_POWER_ITERATIONS):
-        right = normalize((right @ kernels.mT).sum(0).mul_(scale), dim=2) @ kernels
-    if len(kernels) > 1:
+        left = (right @ transposed).sum(0).mul_(scale)
+        right = left.div_(torch.linalg.vector_norm(left, dim=2, keepdim=True).clamp_(min=1e-20)) @ kernels
+    if 1 < len(right) <= _MOST_TAPS_BY_MATRIX:
+        parts = _dft_matrix(taps, right.dtype, right.device) @ right.flatten(1)
+        return torch.linalg.vector_norm(parts.view(-1, 2, *right.shape[1::2]), dim=(1, 3)).amax(0)
+    if len(right) > 1:
         grid = [2 * size - 1 for size in taps]
         right = torch.fft.rfftn(right.unflatten(0, taps), grid, tuple(range(len(taps)))).flatten(0, -4)
     return torch.linalg.vector_norm(right, dim=(2, 3)).amax(0)
+
+
+@functools.cache  # Never evicted: a CUDA graph may be reading the result.
+def _dft_matrix(taps: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Return the real and imaginary row of each distinct frequency in turn."""
+    rows = half_spectrum(taps, 0, math.prod(2 * size - 1 for size in taps))
+    return torch.stack([rows.real, rows.imag], 1).flatten(0, 1).to(device, dtype)

@@ -8,5 +8,6 @@ from orthokit.penalties._optimizer import in_nested_step, parameter_ids, unwrap_
 from orthokit.penalties._penalty import OrthogonalityPenalty
 from orthokit.penalties._report import LayerReport, PenaltyReport
 from orthokit.penalties._selection import Selection, select
+from orthokit.penalties._toom_cook import suits_toom_cook, toom_cook_errors
 
 DEFAULT_STRENGTHS = {name: penalty_kind(name).default_strength for name in PENALTIES}

@@ -111,12 +111,22 @@ def test_near_copies_stay_on_one_side_whatever_their_labels(change):
     assert not any(mask.any() for mask in data.overlaps.values())
 
 
-def test_handwritten_digits_are_not_taken_for_copies(digits):
+@pytest.mark.parametrize(("side", "most"), [(8, 0), (16, 0.02)])
+def test_handwritten_digits_are_not_taken_for_copies(digits, side, most):
     images, labels = (column.numpy() for column in digits)
-    data = split(PixelFormat(8, 8, 1, 1.0), "0123456789", train=part(images, labels))
+    data = split(PixelFormat(side, side, 1, 1.0), "0123456789", train=part(images, labels))
     numbers = np.concatenate([one.identities.pictures for one in (data.train, data.val, data.test)])
-    assert (np.bincount(numbers)[numbers] > 1).mean() < 0.02
+    assert (np.bincount(numbers)[numbers] > 1).mean() <= most
     assert data.test.labels.bincount().tolist() == np.floor(np.bincount(labels) * 0.2 + 0.5).tolist()
+
+
+def test_a_class_of_two_pairs_still_gives_one_to_the_test():
+    assert split(train=part(pictures(4).repeat(2, 0), np.repeat([0, 1], 4))).test.labels.tolist() == [
+        0,
+        0,
+        1,
+        1,
+    ]
 
 
 def test_the_same_shape_in_another_colour_is_another_picture():

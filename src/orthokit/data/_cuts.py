@@ -12,15 +12,16 @@ def held_out(families: NDArray[Any], labels: NDArray[Any], fraction: float) -> N
     """Mark that fraction of each class, as nearly as whole families allow, and never all of a class."""
     counts = np.bincount(labels)
     left, wanted = counts.tolist(), np.minimum(np.floor(counts * fraction + 0.5), counts - 1).tolist()
-    held = []
-    for family, members in _members(families, labels):
-        gain = sum(abs(wanted[label]) - abs(wanted[label] - count) for label, count in members)
-        if gain >= 0 and all(left[label] > count for label, count in members):
-            held.append(family)
-            for label, count in members:
-                wanted[label] -= count
-                left[label] -= count
-    return np.isin(families, held)
+    held = np.zeros(families.max() + 1, bool)
+    for least_gain in (1, 0):  # A pair fills a place for one only if no single image is left.
+        for family, members in _members(families, labels) if max(wanted) > 0 else ():
+            gain = sum(abs(wanted[label]) - abs(wanted[label] - count) for label, count in members)
+            if gain >= least_gain and not held[family] and all(left[label] > n for label, n in members):
+                held[family] = True
+                for label, count in members:
+                    wanted[label] -= count
+                    left[label] -= count
+    return held[families]
 
 
 def fold_numbers(families: NDArray[Any], labels: NDArray[Any], k: int) -> NDArray[np.intp]:

@@ -135,7 +135,7 @@ class Dataset:
             "labels": np.concatenate(labelled),
         }
         found = {
-            name: hashlib.sha256(np.sort(values)).hexdigest() for name, values in (sets | images).items()
+            name: hashlib.sha256(np.sort(values).data).hexdigest() for name, values in (sets | images).items()
         }
         return found | {"all": self.digest()}
 

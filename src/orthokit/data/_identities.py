@@ -55,7 +55,8 @@ def identify(
     near = Index(looks[firsts, 0]).copies(looks[firsts], own=True)
     pictures, chained = _joined(np.arange(len(firsts)), *near, limit)
     looks[chained[distinct]] = 0  # Frames from one camera, say: here looking alike proves nothing.
-    pictures = _joined(pictures, *(distinct[rows] for rows in _alike(names)), limit)[0][distinct]
+    named, namesakes = _alike(names)
+    pictures = _joined(pictures, distinct[named], distinct[namesakes], limit)[0][distinct]
     families = _families(pictures, group_hashes)
     ranks = _ranks(families, keys, group_hashes, exact)
     return Identities(exact, looks, names, group_hashes, pictures, ranks)

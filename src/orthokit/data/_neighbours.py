@@ -49,11 +49,11 @@ class Index:
         blocks = (usable[start : start + _BLOCK] for start in range(0, len(usable), _BLOCK))
         jobs = product(blocks, (queries[:, :-1], queries[:, -1:]))  # A mirror image sorts elsewhere.
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            pairs = list(pool.map(lambda job: self._pairs(*job, own), jobs))
+            pairs = list(pool.map(lambda job: self._pairs(*job, own=own), jobs))
         found, copies = np.concatenate([np.empty((2, 0), np.intp), *pairs], 1)
         return found, copies
 
-    def _pairs(self, rows: Rows, views: Words, own: bool) -> Rows:
+    def _pairs(self, rows: Rows, views: Words, *, own: bool) -> Rows:
         candidates = self._candidates(views[rows, 0])
         apart = self._apart(views[rows], candidates)
         apart[:, 1:][candidates[:, 1:] == candidates[:, :-1]] = BITS
@@ -85,4 +85,4 @@ class Index:
 def _keys(signatures: Words) -> NDArray[np.uint32]:
     """Return ``(tables, images)`` keys: 32 of the bits, starting from another place for each table."""
     halves = np.ascontiguousarray(signatures).view("<u2").T.astype(np.uint32, order="C")
-    return halves << 16 | np.roll(halves, 5, 0)
+    return halves << np.uint32(16) | np.roll(halves, 5, 0)

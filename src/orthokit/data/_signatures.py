@@ -16,7 +16,7 @@ BITS = 256
 
 # An image is compared with another in several views: turned by each of these degrees, and lastly mirrored.
 _TURNS = (0, -4, 4, -8, 8, 0)
-_SIDE, _SMALLEST_SIDE = 16, 8
+_SIDE = 16
 _LUMA_BAND, _CHROMA_BAND = 12, 4
 _LUMA_CHROMA = np.array([[0.299, 0.587, 0.114], [0.5, -0.5, 0], [-0.25, -0.25, 0.5]])
 _BLOCK_ENTRIES = 2**20
@@ -26,7 +26,7 @@ def signatures(pixels: Tensor) -> NDArray[np.uint64]:
     """Return ``(images, views, 4)`` words. They are zero for an image too flat or too small to compare."""
     count, height, width, channels = pixels.shape
     found = np.zeros((count, len(_TURNS), BITS // 64), np.uint64)
-    if min(height, width) < _SMALLEST_SIDE:
+    if min(height, width) < _LUMA_BAND:  # Different 8×8 digits can be as alike as a photo and its JPEG.
         return found
     step = max(1, _BLOCK_ENTRIES // max(height * width * channels, len(_TURNS) * BITS))
     for start in range(0, count, step):

@@ -31,7 +31,7 @@ def array_keys(images: NDArray[Any]) -> list[int]:
     """Return the keys that rank images from 0 to 255 for a cut. They hash a few lines at full size."""
     step, count = _key_lines(images.shape[1])
     lines = images[:, step // 2 :: step, :, images.shape[3] // 2, None][:, :count]
-    return [zlib.crc32(image) for image in _canonical(lines)]
+    return [zlib.crc32(image.data) for image in _canonical(lines)]
 
 
 def file_key(image: Image.Image, file: IO[bytes] | None) -> int:

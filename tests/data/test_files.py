@@ -93,8 +93,9 @@ def test_arrays_in_any_layout_give_the_same_data(tmp_path, convert, text_labels)
 
 
 def test_arrays_on_another_scale_than_the_models_are_refused():
+    assert to_pixels(np.full((1, 8, 8), 0.5), GREY).unique().tolist() == [127.5]  # As ToTensor gives them.
     with pytest.raises(InputError, match="white at 255"):
-        to_pixels(np.full((1, 8, 8), 0.5), GREY)
+        to_pixels(np.full((1, 8, 8), -0.5), GREY)
     with pytest.raises(InputError, match="white at 1"):
         to_pixels(np.full((1, 8, 8), 200.0), PixelFormat(8, 8, 1, white=1.0))
     standardised = natural_format(np.linspace(-2, 2, 64).reshape(1, 8, 8))

@@ -12,6 +12,7 @@ import torch
 from PIL import Image, ImageCms, features
 from sklearn.datasets import load_sample_image
 
+import orthokit as ok
 from orthokit import InputError
 from orthokit.data import (
     PixelFormat,
@@ -262,6 +263,24 @@ def test_an_exports_input_is_what_prediction_reads(tmp_path):
     )
     with pytest.raises(InputError, match="metadata"):
         export_input(scan, '["cat", "dog"]')
+
+
+def test_a_run_and_its_export_keep_the_range_of_twelve_bit_scans(tmp_path):
+    """The classes lie 80 levels apart, which is a third of one level if 65535 is white."""
+    random = np.random.default_rng(0)
+    for number in range(40):
+        (folder := tmp_path / "scans" / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
+        saved(folder / f"{number}.png", np.uint16(random.integers(60, size=(8, 8)) + 1970 + number % 2 * 80))
+    run = ok.train(
+        tmp_path / "scans", out=tmp_path / "run", width=0.1, epochs=8, report=False, progress=False
+    )
+    model, files = ok.load(run), [tmp_path / "scans/a/0.png", tmp_path / "scans/b/1.png"]
+    assert [prediction.label for prediction in model.predict(files)] == ["a", "b"]
+    files.append(saved(tmp_path / "icon.png", np.uint8(np.dstack([0 * RAMP, LEVELS]))))
+    metadata = {"input": ""}
+    program = torch.export.load(model.export(tmp_path / "model.pt2"), extra_files=metadata).module()
+    probabilities, *_ = program(torch.from_numpy(ok.export_input(files, metadata["input"])))
+    torch.testing.assert_close(probabilities, model.probabilities(files), atol=1e-4, rtol=0)
 
 
 SCALES = {

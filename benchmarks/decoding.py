@@ -2,7 +2,7 @@
 
 The files are PngSuite (Willem van Schaik; GitHub's lunapaint/pngsuite) and GitHub's
 recurser/exif-orientation-examples (Dave Perrett). Comparing needs ``pip install opencv-python-headless``.
-Times are CPU milliseconds, and use only what older releases have too.
+The timing uses only what older releases have too.
 """
 
 import argparse
@@ -62,9 +62,9 @@ def speed():
             photo.resize(size).save(path := Path(work, f"photo.{suffix}"), quality=90)
             times = []
             for _ in range(5):
-                start = time.process_time()
+                start = time.perf_counter()
                 to_pixels([path] * count, PixelFormat(side, side, 3))
-                times.append(time.process_time() - start)
+                times.append(time.perf_counter() - start)
         row(name, 1000 * min(times) / count)
 
 

@@ -145,6 +145,8 @@ def against_airbench(source, data, script):
     start, compiled = time.perf_counter(), ours(source, compile=True, **RECORD)
     row("orthokit, compiling", "", "", time.perf_counter() - start)
     own = timed("orthokit, warm, compiled", compiled)
+    if script is None:
+        return
     with tempfile.TemporaryDirectory() as work, chdir(work) as _, open("log", "w+") as log:  # noqa: PTH123
         Path("cifar10").mkdir()
         for split in ("train", "test"):

@@ -48,7 +48,7 @@ def test_the_fft_that_very_large_kernels_take_matches_the_dense_matrix(layer):
     [
         *[(8, 8, 3), (4, 10, 3), (10, 4, 3), (6, 6, (1, 3)), (4, 6, (3, 2))],
         *[(4, 8, 3, 2), (8, 4, 3, 2), (2, 20, 3, 2), (4, 6, 3, (1, 2)), (4, 6, 3, (3, 1)), (2, 4, 4, 2)],
-        (2, 4, 5, 2),
+        *[(2, 4, 5, 2), (4, 4, 3, (3, 2)), (4, 4, 3, (2, 4))],
     ],
     ids=str,
 )
@@ -69,6 +69,14 @@ def test_toom_cook_is_the_same_error_in_float32_and_float64_does_not_use_it(
     assert_close(ours, expected, rtol=1e-5, atol=2e-5, check_dtype=False)
     assert_close(with_gradient(penalty(), *weights), expected, **EXACT)
     assert not products.called
+
+
+@pytest.mark.parametrize(("kind", "stride"), [(nn.Conv1d, 1), (nn.Conv1d, 2), (nn.ConvTranspose2d, 2)])
+def test_other_wide_layers_agree_in_float32_and_float64(kind, stride):
+    layer = kind(64, 70, 3, stride)
+    single = with_gradient(ok.orthogonality_error(layer), layer.weight)
+    double = with_gradient(ok.orthogonality_error(layer.double()), layer.weight)
+    assert_close(single, double, rtol=1e-5, atol=1e-5, check_dtype=False)
 
 
 @pytest.mark.parametrize(("stride", "count"), [(1, 38), (2, 26)])

@@ -8,7 +8,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import orthokit as ok
-from orthokit._core.hardware import float64_device, is_out_of_memory
+from orthokit._core.hardware import float64_device, has_fast_bfloat16, is_out_of_memory
 from orthokit._core.isolation import observable, reseed, seeded
 
 CPU = torch.device("cpu")
@@ -80,6 +80,13 @@ def test_float64_work_leaves_only_apples_gpu():
         "cuda",
         "cpu",
     ]
+
+
+@pytest.mark.parametrize(("limit", "fast"), [("ALL", True), ("AVX512_CORE_BF16", True), ("avx2", False)])
+def test_bfloat16_is_not_called_fast_where_onednn_is_held_back(monkeypatch, limit, fast):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
+    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", limit)
+    assert has_fast_bfloat16.__wrapped__(CPU) == fast
 
 
 def test_a_failed_allocation_is_told_from_other_errors():

@@ -1,6 +1,7 @@
 """The hardware at hand, and which float types to compute in."""
 
 import functools
+import os
 
 import torch
 
@@ -45,7 +46,10 @@ def has_fast_bfloat16(device: torch.device) -> bool:
     """Return whether the device multiplies bfloat16 in hardware. Emulation is slower than float32."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
-    return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+    # oneDNN does the multiplying, and its own setting may hold it to older instructions.
+    limit = os.environ.get("ONEDNN_MAX_CPU_ISA", os.environ.get("DNNL_MAX_CPU_ISA", "")).upper()
+    held_back = limit.startswith(("SSE", "AVX2")) or limit in ("AVX", "AVX512_CORE", "AVX512_CORE_VNNI")
+    return device.type == "cpu" and not held_back and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 def prefers_onednn(matrix: torch.Tensor) -> bool:

@@ -53,6 +53,10 @@ PARTS = {
         "--models toy --step 2 32 --rounds 1",
     ),
     "airbench": Part(f"{RACE} airbench --data {{cifar10}} {{script}}"),
+    "certified": Part(
+        "benchmarks/certified_accuracy.py train --data {cifar10} --radius 36/255 --log {out}/certified.jsonl",
+        tiny="--epochs 1 --width 0.125",
+    ),
     "few-labels": Part(
         "benchmarks/default_recipe.py --log {out}/runs.jsonl --against sgd",
         "--data {cifar100},share=0.1,flip=true",
@@ -60,6 +64,8 @@ PARTS = {
     ),
     "run-tests": Part("-m pytest -q tests/runs/test_train.py tests/inference", tiny="--collect-only -q"),
     "penalty-models": Part(PENALTY, "--rounds 11", "--models toy --rounds 1"),
+    # Its peer comes from ``pip install --no-deps orthogonium``.
+    "constraint": Part("benchmarks/constraint_speed.py --device {device}", tiny="--channels 8"),
     "resnet": Part(f"{RACE} resnet --data {{cifar10}}", "--epochs 11 24", "--epochs 1 2"),
     "ocl": paper("ocl-accuracy", "cifar10", "cifar10"),
     "ocnn": paper("ocnn-accuracy", "10% 100%", "cifar100"),
@@ -123,11 +129,11 @@ def main():
     options.out.mkdir(parents=True, exist_ok=True)
     record = options.out / ("rehearsal.json" if options.rehearse else "status.json")
     statuses = json.loads(record.read_text()) if record.exists() else {}
-    deadline = time.monotonic() + 60 * options.minutes
     with tempfile.TemporaryDirectory() as work:
         options.data = Path(work) if options.rehearse else options.data.resolve()
         if options.rehearse:
             gpu_data.save_stand_ins(options.data)
+        deadline = time.monotonic() + 60 * options.minutes
         for name in options.only:
             if statuses.get(name) != "finished":
                 left = min(LONGEST_PART, deadline - time.monotonic())

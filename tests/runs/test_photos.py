@@ -27,7 +27,7 @@ def crops(tmp_path_factory):
     for name, photo, (left, top) in (("roofs", temple, (60, 90)), ("petals", flower, (190, 110))):
         (root / name).mkdir()
         for number in range(10):
-            x, y = left + random.integers(90), top + random.integers(90)
+            x, y = (random.integers(90, size=2) + np.array([left, top])).tolist()
             part = np.asarray(photo.crop((x, y, x + 130, y + 130)).rotate(90 * number), float)
             part = (part - part.mean()) / part.std() * random.uniform(20, 50) + random.uniform(90, 160)
             Image.fromarray(np.uint8(part.clip(0, 255))).save(root / name / f"{number}.png")

@@ -11,11 +11,13 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+import torchvision
 from torch import nn
 
 import orthokit as ok
 from orthokit.cli import main
 from orthokit.experiments import _compare
+from orthokit.models import custom_entry
 
 QUICK = {"epochs": 4, "report": False, "progress": False}
 CODE = """
@@ -109,3 +111,17 @@ def test_callbacks_get_the_rows_of_the_history(tmp_path):
     assert [{name: float(value) for name, value in row.items()} for row in saved] == rows
     assert [row["lr"] for row in rows] == pytest.approx(0.02 * 0.2 ** np.arange(4))
     assert rows[-1]["validation_loss"] < rows[0]["validation_loss"]
+
+
+def test_trained_weights_are_told_from_fresh_ones_with_no_norm_layer(code, pretrained):
+    fresh = [
+        code["Net"](),
+        ok.init.orthogonal_(code["Net"]()),
+        torchvision.models.squeezenet1_1(),
+        torchvision.models.resnet18(),
+    ]
+    assert not any(custom_entry(model)[0].has_weights for model in fresh)
+    assert custom_entry(pretrained)[0].has_weights
+    assert custom_entry(nn.Sequential(*(part for part in pretrained if "Norm" not in str(part))))[
+        0
+    ].has_weights

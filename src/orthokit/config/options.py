@@ -104,7 +104,7 @@ class Options(Reading):
     is a pretrained DINOv2 for photos, and otherwise swift."""
     pretrained: bool | None = None
     """Start a named model from its published weights, as is the default. For your own network, whether its
-    weights are trained ones; by default that is read from its normalisation layers."""
+    weights are trained ones; by default that is read from them."""
     stages: int | None = None
     """Give the head the features of this many of the last stages of DINOv2 or a timm model."""
     width: float | None = None
@@ -140,8 +140,8 @@ class Options(Reading):
     """The layers to penalise: auto, all, or name patterns with commas between them."""
 
     init: Literal["auto", "default", *INITIALISERS] = "auto"  # type: ignore[valid-type]
-    """The starting weights. auto is data, which on a pretrained model fits the head alone. But your own
-    untrained network keeps the weights that it has, as with default."""
+    """The starting weights. auto is data, which on a pretrained model fits the head alone. default keeps
+    those that the network was built with."""
 
     optimizer: Literal["auto", "muon", "adam", "sgd"] = "auto"
     """auto is Adam for a pretrained model, and otherwise Muon."""

@@ -105,7 +105,7 @@ def _methods(options: Options, backbone: Backbone, data: DataSummary, device: to
     return {
         "head": next((head for head in HEADS if changed & head_kind(head).options), usual),
         "penalty": "conv" if penalised else "none",
-        "init": "default" if backbone.name == CUSTOM and not backbone.pretrained else "data",
+        "init": "data",
         "optimizer": "adam" if backbone.pretrained else "muon",
         "width": _SWIFT_WIDTHS[device.type] if swift else 1.0,
     }
@@ -125,6 +125,8 @@ def _recipe(
     steps = max(1, epochs * batch_count(data.train_size, batch_size))
     # What matters is how far decay alone would shrink a weight over the whole run.
     shrinkage, strongest = (1, 5e-3) if optimizer == "sgd" else (min(12, 2 * math.sqrt(epochs)), 2)
+    if backbone.name == CUSTOM:  # It may have no batch norm to undo the shrinking.
+        strongest = min(strongest, 0.3)
     return {
         "epochs": epochs,
         "batch_size": batch_size,

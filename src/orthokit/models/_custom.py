@@ -7,7 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from orthokit._core.errors import InputError
@@ -16,6 +17,7 @@ from orthokit.models._zoo import IMAGENET, ZooEntry
 CUSTOM = "custom"
 """What a model file calls such a network. The file never names code to run."""
 Factory = Callable[[], nn.Module]
+_SCALE_NOISE, _TRAINED_NORM = 0.03, 1.25  # Some networks start their scales with noise of 0.02.
 
 
 def names_code(name: Any) -> bool:
@@ -53,16 +55,32 @@ def model_factory(model: Any) -> Factory:
 
 
 def custom_entry(model: nn.Module) -> tuple[ZooEntry, int | None]:
-    """Return the input that a network is likely to want, and its channels if it starts with a convolution.
-
-    It counts as pretrained if a normalisation layer has learnt a scale, as a fresh one's is constant.
-    """
-    scales = (getattr(m, "weight", None) for m in model.modules() if "Norm" in type(m).__name__)
-    trained = any(s is not None and not is_lazy(s) and bool((s != s.flatten()[0]).any()) for s in scales)
+    """Return the input that a network is likely to want, and its channels if it starts with a convolution."""
     config = getattr(model, "pretrained_cfg", {})  # timm's.
     mean, std = config.get("mean", IMAGENET[0]), config.get("std", IMAGENET[1])
     entry = ZooEntry(
-        config.get("input_size", [224])[-1], config.get("fixed_input_size", False), mean, std, trained
+        config.get("input_size", [224])[-1],
+        config.get("fixed_input_size", False),
+        mean,
+        std,
+        _is_trained(model),
     )
     stem = next((module for module in model.modules() if isinstance(module, nn.Conv2d)), None)
     return entry, stem.in_channels if stem is not None and stem.in_channels in (1, 3) else None
+
+
+@torch.no_grad()
+def _is_trained(model: nn.Module) -> bool:
+    """A fresh norm layer's scale is constant. A fresh matrix's norm is that of noise: ``σ·(√m + √n)``."""
+    ratios = []
+    for module in model.modules():
+        weight = getattr(module, "weight", None)
+        if not isinstance(weight, Tensor) or is_lazy(weight) or (weight == weight.flatten()[:1]).all():
+            continue
+        if "Norm" in type(module).__name__:
+            if weight.std() > _SCALE_NOISE:
+                return True
+        elif weight.ndim > 1 and min((matrix := weight.flatten(1)[:128, :1024]).shape) >= 8:
+            noise = matrix.square().mean().sqrt() * sum(side**0.5 for side in matrix.shape)
+            ratios.append(torch.linalg.matrix_norm(matrix, 2) / noise)
+    return bool(ratios) and bool(torch.stack(ratios).median() > _TRAINED_NORM)

@@ -25,8 +25,8 @@ def speed():
         for steps in (3, 5):
             # Both get plain parameters, so that the same matrices are orthogonalised.
             theirs = TimmMuon(models[0].parameters(), 1e-4, nesterov=True, ns_steps=steps)
-            ours = ok.Muon(models[1].parameters(), 1e-4, ns_steps=steps)
-            times = medians({"timm": theirs.step, "ours": ours.step}, rounds=3, warm_up=1)
+            ours = ok.Muon(models[1].parameters(), 1e-4, weight_decay=0, ns_steps=steps)
+            times = medians({"timm": theirs.step, "ours": ours.step}, rounds=7, warm_up=1)
             row(name, steps, times["timm"], times["ours"], times["timm"] / times["ours"])
 
 

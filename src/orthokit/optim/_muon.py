@@ -15,7 +15,7 @@ from orthokit._core.isolation import no_autocast
 from orthokit.optim._groups import mixes_channels, parameter_groups
 
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
-_CPU_BATCH, _GPU_BATCH = 2**21, 2**26  # Weights that share their products. A CPU wants them in its cache.
+_CPU_BATCH, _GPU_BATCH = 2**22, 2**26  # Weights that share their products. A CPU wants them in its cache.
 
 
 class Muon(Optimizer):
@@ -97,14 +97,18 @@ class Muon(Optimizer):
         first, momentum = weights[0], group["momentum"]
         # The order of columns does not matter, so a kernel is read as it lies in memory.
         axis = -1 if first.stride(1) == 1 else 1
-        stack = first.new_empty(len(weights), *first.movedim(1, axis).shape)
+        fast = has_fast_bfloat16(first.device) if group["use_bfloat16"] is None else group["use_bfloat16"]
+        dtype = torch.bfloat16 if fast and first.dtype != torch.float64 else at_least_float32(first.dtype)
+        stack = first.new_empty(len(weights), *first.movedim(1, axis).shape, dtype=dtype)
+        nesterov = torch.empty_like(first)
         for weight, place in zip(weights, stack, strict=True):
             if not (state := self.state[weight]):
                 state["momentum_buffer"] = torch.zeros_like(weight)
             state["momentum_buffer"].lerp_(weight.grad, 1 - momentum)
-            torch.lerp(weight.grad, state["momentum_buffer"], momentum, out=place.movedim(axis, 1))
-        fast = has_fast_bfloat16(first.device) if group["use_bfloat16"] is None else group["use_bfloat16"]
-        updates = orthogonalised(stack.flatten(2), group["ns_steps"], use_bfloat16=fast)
+            place.movedim(axis, 1).copy_(
+                torch.lerp(weight.grad, state["momentum_buffer"], momentum, out=nesterov)
+            )
+        updates = orthogonalised(stack.flatten(2), group["ns_steps"])
         step = lr * (-0.2 * max(updates.shape[1:]) ** 0.5)
         if group["weight_decay"]:
             torch._foreach_mul_(weights, 1 - lr * group["weight_decay"])
@@ -135,25 +139,28 @@ class Muon(Optimizer):
         )
 
 
-def orthogonalised(matrices: Tensor, steps: int, *, use_bfloat16: bool) -> Tensor:
+def orthogonalised(x: Tensor, steps: int) -> Tensor:
     """Return a batch of matrices with the same singular vectors, and singular values far more alike.
 
-    Each Newton-Schulz step multiplies the matrix ``X`` by ``a + b·G + c·G²``, with ``G = X·Xᵀ``.
+    Each Newton-Schulz step multiplies the matrix ``X`` by ``a + b·G + c·G²``, with ``G = X·Xᵀ``. Several
+    steps on a long matrix are taken on its small ``G`` alone. Rounding grows meanwhile, so two or three only.
     """
-    if matrices.shape[1] > matrices.shape[2]:
-        return orthogonalised(matrices.mT, steps, use_bfloat16=use_bfloat16).mT
-    x = matrices.to(at_least_float32(matrices.dtype))
-    x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp_min(1e-12)
-    x = x.bfloat16() if use_bfloat16 and x.dtype == torch.float32 else x
+    tall, (short, long) = x.shape[1] > x.shape[2], sorted(x.shape[1:])
     a, b, c = _NEWTON_SCHULZ
-    # Several steps on a wide matrix can be taken on its small G alone, which is too coarse in bfloat16.
-    run = 3 if x.dtype != torch.bfloat16 and x.shape[2] > 1.5 * x.shape[1] else 1
-    for start in range(0, steps, run):
-        gram, product = x @ x.mT, None
-        for left in reversed(range(min(run, steps - start))):
+    left, scale = steps, None
+    while left:
+        run = 1 if long <= 1.5 * short else left if left <= 3 else 2
+        gram, product = x.mT @ x if tall else x @ x.mT, None
+        if left == steps:  # Dividing X by its norm costs less through G.
+            scale = gram.diagonal(dim1=1, dim2=2).sum(1, dtype=at_least_float32(x.dtype)).clamp_min(1e-24)
+            scale = scale.rsqrt().to(x.dtype)[:, None, None]
+            gram = gram.mul_(scale).mul_(scale)
+        for more in reversed(range(run)):
             factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
             factor.diagonal(dim1=1, dim2=2).add_(a)
             product = factor if product is None else factor @ product
-            gram = factor @ gram @ factor if left else gram
-        x = product @ x
+            gram = factor @ gram @ factor if more else gram
+        assert product is not None
+        product = product * scale if left == steps else product  # type: ignore[operator]
+        x, left = x @ product.mT if tall else product @ x, left - run
     return x

@@ -1,5 +1,6 @@
 """The docs' examples run, their links lead somewhere, and the generated pages are current."""
 
+import collections
 import functools
 import re
 import runpy
@@ -28,7 +29,7 @@ by_page = functools.partial(pytest.mark.parametrize, "page", ids=lambda page: pa
 @by_page([page for page in PAGES if re.search("```(python|sh)", page.read_text("utf-8"))])
 def test_the_examples_run(page, tmp_path, monkeypatch, write_folder, digits):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("orthokit.config.resolve._SWIFT_WIDTHS", {"cpu": 0.06, "cuda": 0.06})
+    monkeypatch.setattr("orthokit.config.resolve._SWIFT_WIDTHS", collections.defaultdict(lambda: 0.06))
     for skip, name in enumerate(("photos", "new-photos", "more-photos")):
         write_folder(tmp_path / name, {"cat": 0, "dog": 1}, skip=20 * skip)
     Image.new("RGB", (20, 20)).save("a.jpg")

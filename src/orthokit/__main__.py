@@ -1,6 +1,6 @@
 """``python -m orthokit``."""
 
-from orthokit.cli import main
+from orthokit.cli import run
 
 if __name__ == "__main__":
-    main()
+    run()

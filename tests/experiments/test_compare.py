@@ -147,7 +147,7 @@ def test_the_baseline_stays_best_unless_it_is_beaten_beyond_noise(gained, leader
 @pytest.mark.parametrize(
     ("fixed", "epoch", "minutes", "options", "search_runs"),
     [
-        (0.5, 0.01, None, {"epochs": 14}, 5),
+        (0.5, 0.01, None, {"epochs": 7}, 5),
         (0.5, 1, 2, {"epochs": 4}, 5),
         (0.5, 30, None, {"epochs": 1}, 5),
         (0.5, 30, 5, {"epochs": 1, "share": 0.33}, 5),

@@ -1,5 +1,6 @@
 """The ``orthokit`` command: argument parsing and printing."""
 
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -29,6 +30,18 @@ def main(arguments: Sequence[str] | None = None) -> None:
         if not is_out_of_memory(error):
             raise
         _stop("Out of memory. Use a smaller --batch-size, --size or model.", error, 1)
+
+
+def run() -> None:
+    """Run the command as a process of its own, whose settings are ours to choose."""
+    # Idle threads that spin for long take the core that another busy process, and then we, must wait for.
+    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
+    os.environ.setdefault("KMP_BLOCKTIME", "1")
+    gc.set_threshold(100_000)  # Importing torch makes a million objects, and no garbage.
+    try:
+        main()
+    finally:
+        gc.freeze()  # Nor need they be searched at exit.
 
 
 def _stop(message: str, error: BaseException, status: int) -> None:

@@ -15,7 +15,9 @@ from orthokit.data import Augmentation, PixelFormat, batch_count
 from orthokit.heads import head_kind
 from orthokit.models import CUSTOM, Architecture, certified_defaults
 
-_SWIFT_WIDTHS = {"cpu": 0.5, "cuda": 1.0}
+_SWIFT_WIDTHS = {"cpu": 0.375, "bfloat16 cpu": 0.5, "cuda": 1.0}
+# Smaller images are not pooled, so they cost as much as large ones, and hold less to learn.
+_TINY_SIDE, _TINY_WIDTH, _TINY_EPOCHS = 12, 0.25, 0.5
 # Within these, the code head and the penalty measure no worse than without, for the same time.
 _MOST_CODED, _PENALISED_BELOW = 100, 1000
 _LRS = {"muon": 0.012, "adam": 0.005, "sgd": 0.2}
@@ -107,8 +109,19 @@ def _methods(options: Options, backbone: Backbone, data: DataSummary, device: to
         "penalty": "conv" if penalised else "none",
         "init": "data",
         "optimizer": "adam" if backbone.pretrained else "muon",
-        "width": _SWIFT_WIDTHS[device.type] if swift else 1.0,
+        "width": _swift_width(backbone, device) if swift else 1.0,
     }
+
+
+def _swift_width(backbone: Backbone, device: torch.device) -> float:
+    width = _SWIFT_WIDTHS[
+        "bfloat16 cpu" if device.type == "cpu" and has_fast_bfloat16(device) else device.type
+    ]
+    return min(width, _TINY_WIDTH) if _is_tiny(backbone) else width
+
+
+def _is_tiny(backbone: Backbone) -> bool:
+    return max(backbone.input_shape[1:]) < _TINY_SIDE
 
 
 def _recipe(
@@ -117,7 +130,7 @@ def _recipe(
     """Return the default training settings. Each follows those before it, whether given or derived."""
     pretrained, optimizer, on_gpu = backbone.pretrained, settings["optimizer"], device.type == "cuda"
     batch_size = settings["batch_size"] or (32 if pretrained else _batch_size(data.train_size, on_gpu))
-    epochs = _epochs(settings, data, on_gpu) if settings["epochs"] is None else settings["epochs"]
+    epochs = _epochs(backbone, data, on_gpu) if settings["epochs"] is None else settings["epochs"]
     lr = (_FINE_TUNING_LRS if pretrained else _LRS)[optimizer]
     if optimizer == "muon" and not pretrained:
         lr *= (batch_size / 128) ** 0.25
@@ -144,11 +157,12 @@ def _recipe(
     }
 
 
-def _epochs(settings: dict[str, Any], data: DataSummary, on_gpu: bool) -> int:
+def _epochs(backbone: Backbone, data: DataSummary, on_gpu: bool) -> int:
     count, classes = data.train_size, len(data.classes)
-    if settings["pretrained"]:
+    if backbone.pretrained:
         return _FINE_TUNING_EPOCHS
-    epochs = min(60, max(5, round(500 / math.sqrt(count) * max(1, classes / 10) ** 0.25)))
+    length = 500 / math.sqrt(count) * max(1, classes / 10) ** 0.25
+    epochs = min(60, max(5, round(length * (_TINY_EPOCHS if _is_tiny(backbone) else 1))))
     return min(200, epochs * _GPU_EPOCHS) if on_gpu else epochs
 
 

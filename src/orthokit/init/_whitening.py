@@ -1,5 +1,6 @@
 """First-layer filters that whiten the input."""
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -52,4 +53,5 @@ def _patches(layer: Layer, inputs: Tensor) -> Tensor:
     chosen = (
         torch.arange(places.numel()) if places.numel() <= count else torch.randint(places.numel(), (count,))
     )
-    return windows[torch.unravel_index(chosen, places)].flatten(1)
+    # torch's unravel_index imports SymPy, which takes longer than all of this.
+    return windows[tuple(map(torch.from_numpy, np.unravel_index(chosen.cpu().numpy(), places)))].flatten(1)

@@ -1,5 +1,6 @@
 """Muon: momentum whose update is orthogonalised."""
 
+import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -67,6 +68,10 @@ class Muon(Optimizer):
         if isinstance(params, nn.Module):
             params = [group for group in parameter_groups(params, weight_decay) if group["params"]]
         super().__init__(params, defaults)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:  # type: ignore[override]
+        # torch's wrapper keeps the compiler out by importing it, which takes longer than a small run.
+        inspect.unwrap(Optimizer.add_param_group)(self, param_group)
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:

@@ -67,7 +67,9 @@ class Step:
 
     def state(self) -> dict[int, Any]:
         """Return what the optimiser remembers of each parameter."""
-        return self._optimizer.state_dict()["state"]
+        parameters = (parameter for group in self._optimizer.param_groups for parameter in group["params"])
+        states = (self._optimizer.state.get(parameter) for parameter in parameters)
+        return {index: state for index, state in enumerate(states) if state}
 
     def restore(self, states: list[dict[int, Any]]) -> None:
         """Take up what :meth:`state` returned. A checkpoint of version 1 has Muon's apart, as a second."""

@@ -10,7 +10,9 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
+from torch.utils.data import StackDataset
 
 import orthokit as ok
 from orthokit.inference import read_tensors, tensor_bytes
@@ -169,3 +171,14 @@ def test_a_run_finishes_when_no_one_reads_its_output(data, tmp_path):
 def test_a_run_with_no_validation_is_calibrated_and_does_not_judge_that(data, tmp_path):
     run = ok.train(data, out=tmp_path, validation=0, **QUICK)
     assert (ok.load(run).spec.temperature != 1, run.metrics["calibration_error"]) == (True, None)
+
+
+def test_a_dataset_of_twelve_bit_pictures_keeps_their_range_for_prediction(digits, tmp_path):
+    images, labels = (part[digits[1] < 3][:90] for part in digits)
+    pictures = [Image.fromarray(np.uint16(4095 * image[0])) for image in images]
+    run = ok.train(StackDataset(pictures, labels.tolist()), out=tmp_path, **QUICK)
+    classifier = ok.load(run)
+    assert classifier.spec.mean[0] == pytest.approx(images.mean(), abs=0.02)
+    torch.testing.assert_close(
+        *map(classifier.probabilities, (pictures, images.mul(255).round().byte())), atol=0.02, rtol=0
+    )

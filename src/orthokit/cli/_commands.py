@@ -176,6 +176,7 @@ def inspect(
     data: str | None = None,
     size: int | None = None,
     pretrained: bool = True,
+    bound: bool = True,
     out: Path | None = None,
     overwrite: Switch = False,
     network: Annotated[str | None, Parameter(name="--model")] = None,
@@ -189,6 +190,7 @@ def inspect(
         data: A run's training data, for class separation, margins, redundancy and likely wrong labels.
         size: The side of the input. By default, the model's own.
         pretrained: Give a named model its published weights.
+        bound: Compute the whole model's Lipschitz bound, which can take as long as all the rest.
         out: A new .html file for the whole report, with spectra.
         overwrite: Replace that file if it exists.
         network: file.py:function, if the run is of your own network.
@@ -198,7 +200,7 @@ def inspect(
 
     source = data and open_source(data, **vars(reading or Reading()))
     target = model if network is None else ok.load(model, model=network)
-    found = ok.inspect(target, size, data=source, against=against, pretrained=pretrained)
+    found = ok.inspect(target, size, data=source, against=against, pretrained=pretrained, bound=bound)
     print(found)
     if page:
         found.save(page, overwrite=overwrite)

@@ -26,6 +26,7 @@ def inspect(
     data: Any = None,
     against: Target | None = None,
     pretrained: bool = True,
+    bound: bool = True,
 ) -> Inspection:
     """Measure each layer's spectrum, norm, condition, stable rank, orthogonality and filter similarity.
 
@@ -37,16 +38,17 @@ def inspect(
             anything that :func:`train` takes, of which the training images are used.
         against: A second model, to show beside the first.
         pretrained: Whether a named model gets its published weights.
+        bound: Whether to compute the whole model's Lipschitz bound, which can take as long as all the rest.
 
     >>> from orthokit.init import orthogonal_
     >>> layer = inspect(orthogonal_(nn.Conv2d(4, 4, 3)), torch.zeros(1, 4, 8, 8)).layers[0]
     >>> round(layer.condition, 4), round(layer.stable_rank, 4)
     (1.0, 1.0)
     """
-    first = _inspect_one(model, example, data, pretrained)
+    first = _inspect_one(model, example, data, pretrained, bound)
     if against is None:
         return first
-    second = _inspect_one(against, example, data, pretrained)
+    second = _inspect_one(against, example, data, pretrained, bound)
     if first.name == second.name:
         first, second = (
             dataclasses.replace(one, name=f"{one.name} {n}") for n, one in ((1, first), (2, second))
@@ -54,7 +56,7 @@ def inspect(
     return dataclasses.replace(first, against=second)
 
 
-def _inspect_one(target: Target, example: Any, data: Any, pretrained: bool) -> Inspection:
+def _inspect_one(target: Target, example: Any, data: Any, pretrained: bool, bound: bool) -> Inspection:
     if (
         isinstance(target, str | PathLike)
         and Path(target).expanduser().exists()
@@ -65,7 +67,9 @@ def _inspect_one(target: Target, example: Any, data: Any, pretrained: bool) -> I
         model, name = target.model, target.path.resolve().parent.name
         own = torch.zeros(1, *target.spec.architecture.input_shape, device=device_of(model))
         samples = None if data is None else _training_samples(target, data)
-        return inspect_model(model, name, own if example is None else _batch(example, model), samples)
+        return inspect_model(
+            model, name, own if example is None else _batch(example, model), samples, bound=bound
+        )
     if isinstance(data, str | PathLike | Source):
         raise InputError(
             "--data needs a run, which knows its classes. A module takes an (inputs, labels) pair."
@@ -75,7 +79,9 @@ def _inspect_one(target: Target, example: Any, data: Any, pretrained: bool) -> I
         model = target if isinstance(target, nn.Module) else _build(str(target), pretrained)
     example = 32 if example is None and name in NETWORKS else example
     try:
-        return inspect_model(model, name, _batch(example, model), None if data is None else Samples(data))
+        return inspect_model(
+            model, name, _batch(example, model), None if data is None else Samples(data), bound=bound
+        )
     except (RuntimeError, AssertionError) as error:
         if not isinstance(example, int) or is_out_of_memory(error):
             raise

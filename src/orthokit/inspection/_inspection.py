@@ -199,12 +199,14 @@ class Inspection:
 
 
 def inspect_model(
-    model: nn.Module, name: str, example: Any = None, samples: Samples | None = None
+    model: nn.Module, name: str, example: Any = None, samples: Samples | None = None, *, bound: bool = True
 ) -> Inspection:
     """Measure a model's layers, and with samples its latents too. Those then serve as the example."""
     if samples is None:
         return Inspection(
-            name, analysis.summarise_layers(model, example), lipschitz_bound=_bound(model, example)
+            name,
+            analysis.summarise_layers(model, example),
+            lipschitz_bound=_bound(model, example) if bound else None,
         )
     first: list[Tensor] = []
 
@@ -224,7 +226,7 @@ def inspect_model(
         samples.classes or [str(index) for index in range(len(found.mean_latents))],
         range(len(found.labels)) if samples.origins is None else samples.origins,
         _pictures(samples, model, found),
-        lipschitz_bound=_bound(model, inputs if example is None else example),
+        lipschitz_bound=_bound(model, inputs if example is None else example) if bound else None,
     )
 
 

@@ -100,6 +100,8 @@ def make_plan(
         natural = natural_format(source.parts["train"].images, legacy=legacy)
         if source.white:
             natural = dataclasses.replace(natural, white=source.white, array_range=None)
+        if source.file_range and not legacy:
+            natural = dataclasses.replace(natural, file_range=source.file_range)
         backbone = choose_backbone(options, natural, user.model)
     class_size = options.share * len(source.parts["train"].labels) / len(source.classes)
     frozen = fits_head_alone(options, backbone, class_size)

@@ -6,7 +6,7 @@ import stat
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -23,7 +23,7 @@ Reader = Callable[[int, Image.Image, IO[bytes] | None], None]
 """Takes a position, the image and its file. With no file the image is the caller's, and must not change."""
 
 _THREADS = min(16, os.cpu_count() or 1)
-_READ_AT_ONCE = 2**18
+_TINY_FILE, _READ_AT_ONCE = 2**12, 2**18
 _limit_lock = threading.Lock()
 
 
@@ -47,8 +47,9 @@ def for_each_image(images: Sequence[ImageInput], read: Reader, start: int = 0) -
                 name = item if isinstance(item, Path) else Path(f"image {start + index}")
                 failures[index] = name, _reason(error)
 
-    with _our_pixel_limit(), ThreadPoolExecutor(_THREADS) as pool:
-        list(pool.map(work, range(_THREADS)))
+    threads = 1 if len(images) < 2 or _is_tiny(images[0]) else _THREADS
+    with _our_pixel_limit(), ThreadPoolExecutor(threads) as pool:
+        list(pool.map(work, range(threads)))
     return dict(sorted(failures.items()))
 
 
@@ -57,6 +58,13 @@ def unreadable_error(failures: Iterable[Failure], *, skippable: bool = True) -> 
     lines = [f"\n  {file}: {reason}" for file, reason in failures]
     advice = "Repair or remove them, or pass --skip-unreadable" if skippable else "Repair or remove them"
     return InputError(f"Cannot read {len(lines):,} of the images. {advice}:{''.join(lines)}")
+
+
+def _is_tiny(item: ImageInput) -> bool:
+    """Such a file is decoded in less time than threads take to hand over Python's lock."""
+    with suppress(OSError):
+        return isinstance(item, Path) and item.stat().st_size < _TINY_FILE
+    return False
 
 
 def _binary(item: Path | bytes) -> IO[bytes]:

@@ -21,6 +21,7 @@ from orthokit.data.images import (
     as_seen,
     channels_last,
     median_format,
+    natural_format,
     resized,
     shared_tensor,
     spool,
@@ -66,6 +67,10 @@ def _read(dataset: Dataset[Any], has_drawn: Callable[[], bool]) -> Source:
     if (shrink := _LARGEST_HELD_SIDE / max(form.height, form.width)) < 1:
         height, width = (max(1, round(side * shrink)) for side in (form.height, form.width))
         form = dataclasses.replace(form, height=height, width=width)
+    if deep := [
+        image.copy() for image, _ in measured if isinstance(image, Image.Image) and image.mode[0] in "IF"
+    ]:
+        form = dataclasses.replace(form, file_range=natural_format(deep).file_range)  # type: ignore[arg-type]
     labels, dtype = [], _pixels(first[0][0], form).dtype
 
     def blocks() -> Iterator[NDArray[Any]]:
@@ -84,7 +89,8 @@ def _read(dataset: Dataset[Any], has_drawn: Callable[[], bool]) -> Source:
         dataset = dataset.dataset
     # A target_transform may renumber the labels, and the names would then be wrong.
     names = None if getattr(dataset, "target_transform", None) else getattr(dataset, "classes", None)
-    return read_arrays({"x_train": images, "y_train": labels, "classes": names}, "dataset", "the Dataset")
+    source = read_arrays({"x_train": images, "y_train": labels, "classes": names}, "dataset", "the Dataset")
+    return dataclasses.replace(source, file_range=form.file_range)
 
 
 @contextmanager
@@ -117,7 +123,7 @@ def _shape(image: Any) -> tuple[int, int, int]:
 
 def _pixels(image: Any, form: PixelFormat) -> NDArray[Any]:
     if isinstance(image, Image.Image):
-        return as_seen(image.copy(), *form.shape)[None]
+        return as_seen(image.copy(), *form.shape, form.file_range)[None]
     array = _batch_of_one(image)
     return resized(
         shared_tensor(array.astype(np.uint8 if array.dtype == np.uint8 else np.float32)), form

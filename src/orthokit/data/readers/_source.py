@@ -35,6 +35,8 @@ class Source:
     """Whether a mirror image is known to keep its class."""
     white: float | None = None
     """The value of white in its arrays, if their range would not tell."""
+    file_range: tuple[float, float] | None = None
+    """Black and white in the pictures of over 8 bits that its arrays were made from."""
     skipped: Sequence[Path] = ()
     """Files that are not used, other than the litter of operating systems."""
     place: Path | None = None

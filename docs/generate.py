@@ -10,7 +10,7 @@ import orthokit as ok
 from orthokit.cli._commands import app
 
 NOTICE = "Generated from the source by `python docs/generate.py`."
-SUBPACKAGES = ("analysis", "codes", "init", "report")
+SUBPACKAGES = ("analysis", "codes", "init", "nn", "report")
 COMMANDS = ("train", "predict", "evaluate", "update", "export", "compare", "inspect", "reproduce", "codes")
 
 

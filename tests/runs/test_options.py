@@ -11,7 +11,7 @@ from orthokit.config.options import LOCAL
 
 VALUES = {
     **{"validation": 0.3, "share": 0.7, "model": "compact", "stages": 2, "width": 0.1, "size": 12},
-    **{"certify": "1/4", "head": "osl", "codes": "gold", "code_length": 32, "sharpness": 2.0, "beta": 0.2},
+    **{"certify": "1/4", "head": "osl", "codes": "gold", "code_length": 32, "sharpness": 2.0, "beta": 0.6},
     **{"members": 2, "penalty": "srip", "strength": 0.1, "squared": False, "layers": "all", "init": "lsuv"},
     **{"optimizer": "sgd", "epochs": 2, "batch_size": 8, "rate": 0.05, "schedule": "steps", "momentum": 0.5},
     **{"weight_decay": 0.02, "label_smoothing": 0.05, "balance": True, "shift": 1, "flip": True, "cutout": 3},

@@ -17,7 +17,7 @@ from orthokit.models._zoo import IMAGENET, ZooEntry
 CUSTOM = "custom"
 """What a model file calls such a network. The file never names code to run."""
 Factory = Callable[[], nn.Module]
-_SCALE_NOISE, _TRAINED_NORM = 0.03, 1.25  # Some networks start their scales with noise of 0.02.
+_SCALE_NOISE, _TRAINED_NORM = 0.03, 1.1  # Some networks start their scales with noise of 0.02.
 
 
 def names_code(name: Any) -> bool:

@@ -16,16 +16,21 @@ def model():
     return nn.Sequential(nn.Linear(6, 6), ok.nn.MaxMin(), nn.Linear(6, 4)).double()
 
 
-@pytest.mark.parametrize(("progress", "margin"), [(0, 0.3), (torch.tensor(0.25), 0.65), (0.8, 1)])
-def test_it_is_the_loss_of_each_rivals_worst_features(model, progress, margin):
+@pytest.mark.parametrize(
+    ("progress", "margin", "power"), [(0, 0.3, 0), (torch.tensor(0.25), 0.65, 0.25), (0.8, 1, 0.5)]
+)
+def test_it_is_the_loss_of_each_rivals_worst_features(model, progress, margin, power):
     features, head = torch.randn(5, 6).double(), model[-1]
     unit, expected = 0.2 * head.weight.norm() / 2, 0
     for point, label in zip(features, LABELS, strict=True):
         rivals = [rival for rival in range(4) if rival != label]
         moves = nn.functional.normalize(head.weight[rivals] - head.weight[label])
         worst = head(point + margin * moves)
-        expected += 0.2 / 5 * ((worst[range(3), rivals] - worst[:, label]) / unit).exp().sum().log1p()
-    actual = ok.CertifiedLoss(model, 1, margin=1, temperature=0.2)(head(features), LABELS, progress)
+        chance = 1 / (1 + ((worst[range(3), rivals] - worst[:, label]) / unit).exp().sum())
+        expected += 0.2 / 5 * ((1 - chance**power) / power if power else -chance.log())
+    actual = ok.CertifiedLoss(model, 1, margin=1, temperature=0.2, saturation=0.5)(
+        head(features), LABELS, progress
+    )
     assert_close(actual, expected)
     assert_close(torch.autograd.grad(actual, head.weight), torch.autograd.grad(expected, head.weight))
 
@@ -39,7 +44,8 @@ def test_equal_rows_give_a_finite_gradient(model):
 
 
 @pytest.mark.parametrize(
-    "settings", [{"radius": 0}, {"radius": float("nan")}, {"margin": -1}, {"temperature": 0}]
+    "settings",
+    [{"radius": 0}, {"radius": float("nan")}, {"margin": -1}, {"temperature": 0}, {"saturation": 2}],
 )
 def test_bad_settings_are_named(model, settings):
     with pytest.raises(ok.InputError, match=next(iter(settings))):

@@ -13,30 +13,37 @@ from orthokit._core.isolation import no_autocast
 from orthokit.operators import layer_roles
 
 _FIRST_MARGIN, _RAMP = 0.3, 0.5
+# A short radius generalises better with a margin beyond it. A long one is hard enough to reach as it is.
+_USUAL_MARGIN = 0.3
 
 
 class CertifiedLoss(nn.Module):
-    """Cross-entropy on the worst scores within a margin: ``T·cross_entropy((f_j + m·‖w_y − w_j‖) / T)``.
+    """Generalised cross-entropy on the worst scores within a margin: ``T·(1 − p_y^q) / q``.
 
-    ``f`` are the scores, ``y`` is the label and ``w`` are the rows of the model's last ``nn.Linear``. Both
-    ``f`` and ``w`` are first divided by the rows' root-mean-square length, so the head needs no constraint.
-    The layers before the head should have a Lipschitz bound of 1 from the units of ``radius``.
+    Here ``p = softmax((f_j + m·‖w_y − w_j‖) / T)``, ``f`` are the scores, ``y`` is the label and ``w`` are
+    the rows of the model's last ``nn.Linear``. Both ``f`` and ``w`` are first divided by the rows'
+    root-mean-square length, so the head needs no constraint. The layers before the head should have a
+    Lipschitz bound of 1 from the units of ``radius``.
 
-    Call it as ``criterion(scores, labels)``. With ``progress``, the fraction of training that is done, the
-    margin rises from 30% over the first half.
+    Call it as ``criterion(scores, labels, progress)``, with the fraction of training that is done. Over the
+    first half, ``m`` rises from 30% and ``q`` from 0. Without ``progress`` both are at their full values.
 
     Args:
         model: A classifier that ends in ``nn.Linear``, whose weights are read at each call.
-        radius: The L2 radius to certify. It sets the defaults of the next two.
+        radius: The L2 radius to certify. It sets the defaults of the next three.
         margin: ``m``. A larger one certifies longer radii and costs clean accuracy.
         temperature: ``T``, in the units of ``radius``.
+        saturation: ``q``, from 0 to 1. At 0 the loss is cross-entropy. Above, it gives up on samples that
+            are far from the margin, and spends the network on those that it can certify.
         example: An input, to find the head by. By default a small one is guessed.
 
     >>> model = nn.Linear(2, 2, bias=False)
     >>> model.weight.data = torch.eye(2)
-    >>> criterion = CertifiedLoss(model, radius=0.5, margin=2**-0.5, temperature=1)
+    >>> criterion = CertifiedLoss(model, radius=0.5, margin=2**-0.5, temperature=1, saturation=0)
     >>> round(criterion(model(torch.tensor([[1.0, 0]])), torch.tensor([0])).item(), 3)  # log 2
     0.693
+
+    The generalised cross-entropy is from Zhang and Sabuncu, NeurIPS 2018.
     """
 
     def __init__(
@@ -46,15 +53,19 @@ class CertifiedLoss(nn.Module):
         *,
         margin: float | None = None,
         temperature: float | None = None,
+        saturation: float | None = None,
         example: Any = None,
     ) -> None:
         super().__init__()
         if not 0 < radius < math.inf:
             raise InputError(f"radius must be a positive number, not {radius}.")
-        self.margin = radius + min(radius, 0.15) if margin is None else margin
-        self.temperature = 0.3 * radius**0.15 if temperature is None else temperature
+        self.margin = min(2 * radius, max(radius, _USUAL_MARGIN)) if margin is None else margin
+        self.temperature = min(0.2, 1.5 * radius) if temperature is None else temperature
         if not (0 <= self.margin < math.inf and 0 < self.temperature < math.inf):
             raise InputError(f"margin is at least 0 and temperature above 0, not {margin} and {temperature}.")
+        self.saturation = min(0.6, 0.3 + radius / 5) if saturation is None else saturation
+        if not 0 <= self.saturation <= 1:
+            raise InputError(f"saturation lies in [0, 1], unlike {saturation}.")
         heads = [layer for layer, role in layer_roles(model, example).items() if role == "head"]
         if len(heads) != 1 or not isinstance(heads[0], nn.Linear):
             found = ", ".join(type(head).__name__ for head in heads) or "none"
@@ -81,4 +92,6 @@ class CertifiedLoss(nn.Module):
             # The label's own distance is rounding noise, where the root's slope has no bound.
             distances = distances.scatter(1, labels[:, None], 0).clamp(min=tiny).sqrt()
             unit = self.temperature * squares.mean().clamp(min=tiny).sqrt()
-            return self.temperature * cross_entropy((scores + margin * distances) / unit, labels)
+            entropy = cross_entropy((scores + margin * distances) / unit, labels, reduction="none")
+        power = (self.saturation * ramp).clamp(min=1e-12)
+        return self.temperature * (-torch.expm1(-power * entropy) / power).mean()

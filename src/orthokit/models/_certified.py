@@ -9,7 +9,7 @@ from orthokit.nn import BatchCentre, MaxMin, Patchify
 CERTIFIED = "certified"
 
 # Each stage's most positions a side, its channels and its layers.
-_STAGES = ((8, 64, 1), (4, 192, 1), (2, 256, 1), (1, 256, 2))
+_STAGES = ((8, 64, 1), (4, 192, 1), (2, 256, 1), (1, 256, 1))
 
 
 def certified_network(input_shape: tuple[int, int, int], classes: int, width: float = 1.0) -> nn.Sequential:

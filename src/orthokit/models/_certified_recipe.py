@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from orthokit.constraints import OrthogonalConstraint
 from orthokit.optim import Muon
 
-_LR, _MOMENTUM, _ADAM_MULTIPLIER = 0.08, 0.7, 0.125
+_LR, _MOMENTUM = 0.12, 0.6
+_HEAD_MULTIPLIER, _BIAS_MULTIPLIER = 0.035, 0.07
 _FINISHING_STEPS = 8
 
 
@@ -22,31 +23,39 @@ def certified_defaults(
     return {
         "epochs": epochs,
         "width": 1.0,
-        "batch_size": 256 if train_size >= 5000 else 64,
+        "batch_size": 512 if train_size >= 20_000 else 256 if train_size >= 4000 else 64,
         "rate": _LR,
         "momentum": _MOMENTUM,
-        "shift": 0,
+        "shift": 0
+        if epochs < 10 or min(input_shape[1:]) < 16
+        else 1
+        if epochs < 30 or input_shape[0] == 1
+        else 2,
     }
 
 
-def certified_optimizer(
-    model: nn.Module, lr: float | Tensor, momentum: float, *, use_bfloat16: bool | None = None
-) -> Muon:
-    """Return Muon with the constraint attached. ``lr`` is the spectral norm of an update."""
-    matrices = [layer.weight for layer in _body(model)]
-    groups: list[dict[str, Any]] = [
-        {
-            "params": [weight for weight in matrices if max(weight.shape) == size],
-            "lr_multiplier": 5 / size**0.5,
-        }
-        for size in sorted({max(weight.shape) for weight in matrices})  # Undoes Muon's scaling by size.
+def certified_groups(model: nn.Module) -> list[dict[str, Any]]:
+    """Return Muon's groups, in which ``lr`` is the spectral norm of a matrix's update, whatever its size."""
+    *matrices, head = (layer.weight for layer in model.modules() if isinstance(layer, nn.Linear))
+    biases = [parameter for parameter in model.parameters() if parameter.ndim == 1]
+    return [
+        *({"params": [matrix], "lr_multiplier": 5 / max(matrix.shape) ** 0.5} for matrix in matrices),
+        {"params": [head], "use_muon": False, "lr_multiplier": _HEAD_MULTIPLIER},
+        {"params": biases, "use_muon": False, "lr_multiplier": _BIAS_MULTIPLIER},
     ]
-    held = set(matrices)
-    others = [parameter for parameter in model.parameters() if parameter not in held]
-    groups.append({"params": others, "use_muon": False, "lr_multiplier": _ADAM_MULTIPLIER})
-    optimizer = Muon(groups, lr, momentum=momentum, weight_decay=0, use_bfloat16=use_bfloat16)
-    constraint = OrthogonalConstraint(_body(model), "all")
-    optimizer.register_step_pre_hook(lambda *_: _project_gradients(matrices, bool(use_bfloat16)))
+
+
+def certified_optimizer(
+    model: nn.Module, lr: float | Tensor, momentum: float, *, use_bfloat16: bool = False
+) -> Muon:
+    """Return Muon, with hooks that hold every layer but the head orthogonal."""
+    optimizer = Muon(
+        certified_groups(model), lr, momentum=momentum, weight_decay=0, ns_steps=5, use_bfloat16=use_bfloat16
+    )
+    body = _body(model)
+    constraint = OrthogonalConstraint(body, "all")
+    optimizer.register_step_pre_hook(lambda *_: _project_gradients(list(body.parameters()), use_bfloat16))
+    # Muon's updates have a known norm, so the guard that attach adds would only cost time.
     optimizer.register_step_post_hook(lambda *_: constraint.step())
     return optimizer
 

@@ -222,6 +222,55 @@ def data_cases(n):
     )
 
 
+def robust_cases(n):
+    """Widths grow by the root of n, so that the weights grow by n."""
+    width, (inputs, labels) = 2 * round(20 * n**0.5), images(60 * n)
+    layer, batch = init.orthogonal_(nn.Conv2d(width, width, 3, padding=1)), torch.randn(16, width, 11, 11)
+    model = init.orthogonal_(
+        nn.Sequential(nn.Conv2d(3, 40, 4, 4), ok.nn.MaxMin(), nn.Flatten(), nn.Linear(1440, CLASSES))
+    )
+    one_pass = "a pass over the data", torch.no_grad()(lambda: model(inputs))
+    layer_step = "the layer's gradient", backward(lambda: layer(batch).square().mean())
+    layer_step[1]()
+    constraint, normed = ok.OrthogonalConstraint(layer), ok.spectral_norm(copy.deepcopy(layer), (11, 11))
+    torchs = nn.utils.parametrizations.spectral_norm(copy.deepcopy(layer))
+    moved, criterion = copy.deepcopy(layer), ok.CertifiedLoss(model, 0.3)
+    moved.weight.data += 0.3 * moved.weight.std() * torch.randn_like(moved.weight)
+    muon, adamw = ok.Muon(moved.parameters(), 1e-9), torch.optim.AdamW(moved.parameters(), 1e-9)
+    moved(batch).square().mean().backward()
+    yield "Muon", muon.step, "AdamW", adamw.step
+    yield "OrthogonalConstraint", constraint.step, *layer_step
+    yield "orthogonalize_", lambda: ok.orthogonalize_(copy.deepcopy(moved)), *layer_step
+    yield (
+        "spectral_norm",
+        backward(lambda: normed(batch).sum()),
+        "torch's",
+        backward(lambda: torchs(batch).sum()),
+    )
+    yield (
+        "norm_bound",
+        lambda: ok.norm_bound(moved, (11, 11)),
+        "operator_norm",
+        lambda: ok.operator_norm(moved, (11, 11)),
+    )
+    wide = network(width)
+    yield (
+        "lipschitz_bound",
+        lambda: ok.lipschitz_bound(wide, inputs[:1]),
+        "inspect, with no bound",
+        lambda: ok.inspect(wide, inputs[:1], bound=False),
+    )
+    yield "certify", lambda: ok.certify(model, inputs), *one_pass
+    plain = backward(lambda: nn.functional.cross_entropy(model(inputs), labels))
+    yield "CertifiedLoss", backward(lambda: criterion(model(inputs), labels)), "cross-entropy", plain
+    yield (
+        "pgd_attack",
+        lambda: analysis.pgd_attack(model, inputs, labels, 0.01, steps=5, restarts=1),
+        "as many gradients",
+        lambda: [plain() for _ in range(5)],
+    )
+
+
 def plot_cases(n):
     labels, names = torch.arange(4000 * n) % (40 * n), [f"class {number}" for number in range(40 * n)]
     guesses, latents, layers = (
@@ -261,8 +310,27 @@ def run_cases(n, work):
     yield "train", lambda: ok.train(folder, out=run, **small, **QUIET), *decode
     yield "load, predict", lambda: ok.predict(run, folder), *decode
     yield "evaluate", lambda: ok.evaluate(run, folder), *decode
+    yield "embed", lambda: ok.load(run).embed(folder), *decode
+    files, description = sorted(folder.glob("*/*")), {"shape": ["batch", 3, 24, 24], "scale": "0 to 1"}
+    yield "export_input", lambda: ok.export_input(files, description), *decode
+    own, kept = network(40), {"overwrite": True, "report": False, **QUIET}
+    frozen = ok.train(folder, out=work / f"frozen-{n}", model=own, pretrained=True, size=24, **kept)
+    more = write_photos(work / "more", 40, (120, 90))
+    yield (
+        "update, with 40 images",
+        lambda: ok.update(frozen, more, out=work / "updated", model=own, **kept),
+        *decode,
+    )
     commands = {
         "train": [folder, "--out", run, *flags],
+        "train --certify": [folder, "--certify", 0.2, "--out", work / "certified", *flags],
+        "update": [
+            run,
+            write_photos(work / f"new-{n}", 300 * n + 1, (120, 90)),
+            "--out",
+            work / "updated",
+            *flags[2:],
+        ],
         "predict": [run, folder],
         "evaluate": [run, folder],
         "export": [run, work / "model.onnx", "--overwrite"],
@@ -285,7 +353,7 @@ def run_cases(n, work):
     for name, arguments in commands.items():
         yield (
             f"orthokit {name}",
-            ["-m", "orthokit", name, *arguments],
+            ["-m", "orthokit", name.split()[0], *arguments],
             "importing torch",
             ["-c", "import torch"],
         )
@@ -325,6 +393,7 @@ def main():
             "heads": head_cases,
             "layers": layer_cases,
             "data": data_cases,
+            "robust": robust_cases,
             "plots": plot_cases,
             "runs": functools.partial(run_cases, work=Path(work)),
         }

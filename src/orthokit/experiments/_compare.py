@@ -17,7 +17,7 @@ from orthokit._core.tables import Table
 from orthokit._core.torchrun import launched_ranks
 from orthokit.config.options import LOCAL, PENALTY_SETTINGS, Options, flag, given_options
 from orthokit.config.user_code import UserCode, take_user_code
-from orthokit.data import Data, Source, open_source
+from orthokit.data import Data, Source, check_not_signals, open_source
 from orthokit.experiments._arms import SEARCH_RUNS, SET_BY_ARMS, arms_for
 from orthokit.experiments._budget import fit_budget
 from orthokit.experiments._cache import ResultCache
@@ -152,6 +152,8 @@ def _open_cache(
     for key in cache.keys if cache.legacy else ():
         if isinstance(key[0], dict) and key[0]["pretrained"]:  # The default for photos has changed since.
             planned = dataclasses.replace(planned, model=key[0]["model"], stages=key[0]["stages"])
+    if not cache.keys:
+        check_not_signals(source)
     # Every arm trains, even where train would only fit a head.
     plan = make_plan(source, dataclasses.replace(planned, epochs=1), world, user, legacy=cache.legacy)
     plan = plan.with_options(epochs=options.epochs)

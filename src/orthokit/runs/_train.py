@@ -10,7 +10,7 @@ from orthokit._core.distributed import process_group
 from orthokit._core.errors import Diverged, InputError
 from orthokit.config.options import Options, given_options
 from orthokit.config.user_code import Callback, UserCode, take_user_code
-from orthokit.data import Data, Source, open_source
+from orthokit.data import Data, Source, check_not_signals, open_source
 from orthokit.inference import CHECKPOINT, REPORT
 from orthokit.runs._folder import Run, claim, write_run
 from orthokit.runs._report import Preface, write_report
@@ -52,6 +52,8 @@ def train_source(
         folder, state = world.broadcast((folder, state))
         if state:
             options, legacy = continued(options, given, state["options"]), state["legacy"]
+        else:
+            check_not_signals(source)
         plan = make_plan(source, options, world, user, legacy=legacy)
         if len(set(world.all_gather(plan.data.digest()))) > 1:
             raise InputError("The processes see different data. Give every machine the same copy.")

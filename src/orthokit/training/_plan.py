@@ -17,7 +17,7 @@ from orthokit.config.options import STEP_SETTINGS, Options, flag
 from orthokit.config.resolve import DataSummary, fits_head_alone, resolve
 from orthokit.config.run_config import RunConfig
 from orthokit.config.user_code import UserCode, require_user_code
-from orthokit.data import Dataset, Source, Split, check_not_signals, decode_splits, natural_format
+from orthokit.data import Dataset, Source, Split, decode_splits, natural_format
 from orthokit.inference import Loader
 
 
@@ -90,7 +90,6 @@ def make_plan(
 ) -> Plan:
     """Choose the backbone, and decode the data for it. ``legacy`` cuts it as version 0.2 did."""
     require_user_code(options, user)
-    check_not_signals(source)
     if "train" not in source.parts:
         raise InputError(f"{source.name} has no training split, only {' and '.join(source.parts)}.")
     if options.validation is not None and "val" in source.parts:

@@ -86,7 +86,11 @@ def test_every_image_is_learnt_from_and_scored_by_a_head_without_it(run, folder,
 
 def test_ten_updates_equal_one_joint_run(pretrained, tmp_path, write_folder, digits):
     model = torch.nn.Sequential(*pretrained)
-    model.pretrained_cfg = {"mean": (0.3,), "std": (0.37,)}  # As a published model has, whatever the data.
+    model.pretrained_cfg = {
+        "mean": (0.3,),
+        "std": (0.37,),
+        "input_size": (1, 8, 8),
+    }  # As a published model has, whatever the data.
     parts = [
         ({"z": 0, "y": 1}, 0),
         *(({f"class {d}": d}, 0) for d in range(9, 1, -1)),

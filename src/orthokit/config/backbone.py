@@ -71,7 +71,7 @@ def choose_backbone(options: Options, natural: PixelFormat, factory: Factory | N
     else:
         entry, channels, pretrained = zoo_entry(name), 3, options.pretrained is not False
     _check_options(options, name, pretrained)
-    side = options.size or (entry.side if pretrained or entry.fixed_side else None)
+    side = options.size or (entry.side if (pretrained and entry.mean) or entry.fixed_side else None)
     if entry.fixed_side and side != entry.side:
         raise InputError(f"{name} takes images of {entry.side} pixels only. Leave --size unset.")
     height, width = (side, side) if side else _shrunk(natural, entry.side)

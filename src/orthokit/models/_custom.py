@@ -17,6 +17,7 @@ from orthokit.models._zoo import IMAGENET, ZooEntry
 CUSTOM = "custom"
 """What a model file calls such a network. The file never names code to run."""
 Factory = Callable[[], nn.Module]
+_PUBLISHERS = ("timm.", "torchvision.models.", "transformers.")
 _SCALE_NOISE, _TRAINED_NORM = 0.03, 1.1  # Some networks start their scales with noise of 0.02.
 
 
@@ -55,16 +56,16 @@ def model_factory(model: Any) -> Factory:
 
 
 def custom_entry(model: nn.Module) -> tuple[ZooEntry, int | None]:
-    """Return the input that a network is likely to want, and its channels if it starts with a convolution."""
-    config = getattr(model, "pretrained_cfg", {})  # timm's.
-    mean, std = config.get("mean", IMAGENET[0]), config.get("std", IMAGENET[1])
-    entry = ZooEntry(
-        config.get("input_size", [224])[-1],
-        config.get("fixed_input_size", False),
-        mean,
-        std,
-        _is_trained(model),
-    )
+    """Return the input that a network is likely to want, and its channels if it starts with a convolution.
+
+    Only one with parts from timm, torchvision or transformers is known to want a size and a mean.
+    """
+    config = next((part.pretrained_cfg for part in model.modules() if hasattr(part, "pretrained_cfg")), {})
+    assert isinstance(config, dict)
+    published = any(type(part).__module__.startswith(_PUBLISHERS) for part in model.modules())
+    mean, std = IMAGENET if published else ((), ())
+    side, fixed_side = config.get("input_size", [224])[-1], config.get("fixed_input_size", False)
+    entry = ZooEntry(side, fixed_side, config.get("mean", mean), config.get("std", std), _is_trained(model))
     stem = next((module for module in model.modules() if isinstance(module, nn.Conv2d)), None)
     return entry, stem.in_channels if stem is not None and stem.in_channels in (1, 3) else None
 

@@ -125,3 +125,16 @@ def test_accumulated_parts_add_up_to_the_whole_batch(soft):
     items = (target != -100).sum()
     parts = [criterion(*part, items) for part in zip(scores.split(4), target.split(4), strict=True)]
     assert_close(sum(parts), criterion(scores, target))
+
+
+def test_with_adjustment_smoothing_follows_the_counts(head):
+    latent, counts = torch.randn(15, 8).double(), torch.tensor([5, 4, 3, 2, 1])
+    labels = torch.repeat_interleave(counts)
+    criterion = ok.CodeLoss(head, 0, label_smoothing=0.2, class_counts=counts, logit_adjustment=1.0)
+    targets = 0.8 * torch.eye(5).double()[labels] + 0.2 * counts / 15
+    assert_close(
+        criterion(head(latent), labels),
+        cross_entropy(head(latent) + counts.log(), targets),
+        rtol=1e-6,
+        atol=0,
+    )

@@ -90,7 +90,7 @@ def test_balance_finds_a_rare_class(digits, pretrained, tmp_path, path):
         x_test=torch.cat([threes[120:170], eights[120:170]]),
         y_test=[0] * 50 + [1] * 50,
     )
-    options = {"model": pretrained} if path == "frozen" else {"head": path, "width": 0.125, "epochs": 3}
+    options = {"model": pretrained} if path == "frozen" else {"head": path, "width": 0.125, "epochs": 10}
     plain, balanced = (
         ok.train(data, out=tmp_path / "run", balance=balance, **QUIET | options).metrics["test_accuracy"]
         for balance in (False, True)

@@ -178,7 +178,7 @@ def test_a_dataset_of_twelve_bit_pictures_keeps_their_range_for_prediction(digit
     pictures = [Image.fromarray(np.uint16(4095 * image[0])) for image in images]
     run = ok.train(StackDataset(pictures, labels.tolist()), out=tmp_path, **QUICK)
     classifier = ok.load(run)
-    assert classifier.spec.mean[0] == pytest.approx(images.mean(), abs=0.02)
+    assert classifier.spec.mean[0] == pytest.approx(images.mean().item(), abs=0.02)
     torch.testing.assert_close(
         *map(classifier.probabilities, (pictures, images.mul(255).round().byte())), atol=0.02, rtol=0
     )

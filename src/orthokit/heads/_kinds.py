@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, nll_loss
 
 from orthokit._core.registry import HEADS, lookup
 from orthokit.codes import codebook
@@ -38,10 +38,19 @@ class LinearKind:
 
     def criterion(self, model: nn.Module, counts: Tensor, options: Mapping[str, Any]) -> Criterion:
         """Return the loss, given each class's count of training images."""
-        offsets, smoothing = counts.clamp_min(1).log() * options["balance"], options["label_smoothing"]
-        return lambda output, labels: cross_entropy(
-            scores_of(output)[0] + offsets, labels, label_smoothing=smoothing
-        )
+        smoothing = options["label_smoothing"]
+        if not options["balance"]:
+            return lambda output, labels: cross_entropy(
+                scores_of(output)[0], labels, label_smoothing=smoothing
+            )
+        prior = counts.clamp_min(1) / counts.clamp_min(1).sum()
+
+        def adjusted(output: Any, labels: Tensor) -> Tensor:
+            # Smoothed evenly, a rare class would get more than its adjustment takes away, on every image.
+            logs = (scores_of(output)[0].float() + prior.log()).log_softmax(1)
+            return (1 - smoothing) * nll_loss(logs, labels) - smoothing * (logs * prior).sum(1).mean()
+
+        return adjusted
 
 
 class OSLKind(LinearKind):

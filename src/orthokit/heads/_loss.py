@@ -33,7 +33,8 @@ class CodeLoss(nn.Module):
         class_counts: How many training samples each class has. The distance term then weighs rare
             classes up, so that it does not starve them.
         logit_adjustment: Add this many times the log of the class counts to the scores in the
-            cross-entropy. At 1, the model learns to predict for equally common classes.
+            cross-entropy. At 1, the model learns to predict for equally common classes. Label
+            smoothing then follows the counts in the same way.
         auxiliary_weight: The weight of each auxiliary output's loss.
 
     >>> head = CodeHead(4, 3, family="hadamard", project=False)
@@ -127,14 +128,16 @@ class CodeLoss(nn.Module):
     def _target_weights(self, scores: Tensor, target: Tensor, soft: bool) -> tuple[Tensor, Tensor | int]:
         """Return the weight of each class in each sample's loss, and what a mean divides by."""
         weight = scores.new_ones(self.num_classes) if self.weight is None else self.weight.to(scores)
-        spread = self.label_smoothing / self.num_classes
+        # Spread evenly, it would give a rare class more than its adjustment takes away, on every sample.
+        offsets = torch.zeros_like(weight) if self.offsets is None else self.offsets.to(scores)
+        spread = self.label_smoothing * offsets.softmax(0)
         if soft:
             weights = target.to(scores.dtype) * (1 - self.label_smoothing) + spread
             return weights * weight, max(1, scores.numel() // self.num_classes)
         target = target.long()[..., None]
         kept = target != self.ignore_index
         target = target * kept
-        weights = torch.full_like(scores, spread).scatter(-1, target, 1 - self.label_smoothing + spread)
+        weights = torch.zeros_like(scores).scatter(-1, target, 1 - self.label_smoothing) + spread
         count = (weight[target] * kept).sum()
         return weights * kept * weight, torch.where(count > 0, count, 1)
 

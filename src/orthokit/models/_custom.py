@@ -84,4 +84,4 @@ def _is_trained(model: nn.Module) -> bool:
         elif weight.ndim > 1 and min((matrix := weight.flatten(1)[:128, :1024]).shape) >= 8:
             noise = matrix.square().mean().sqrt() * sum(side**0.5 for side in matrix.shape)
             ratios.append(torch.linalg.matrix_norm(matrix, 2) / noise)
-    return bool(ratios) and bool(torch.stack(ratios).median() > _TRAINED_NORM)
+    return bool(ratios) and bool(torch.stack(ratios).quantile(0.7) > _TRAINED_NORM)

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from orthokit.constraints import OrthogonalConstraint
 from orthokit.optim import Muon
 
-_LR, _MOMENTUM = 0.12, 0.6
+_LR, _STEPS_AT_FULL_LR, _MOMENTUM = 0.12, 300, 0.6
+_WIDER_FROM = 2_000_000  # Images seen in the whole run.
 _HEAD_MULTIPLIER, _BIAS_MULTIPLIER = 0.035, 0.07
 _FINISHING_STEPS = 8
 
@@ -19,18 +20,19 @@ def certified_defaults(
 ) -> dict[str, Any]:
     """Return the default of each option that the recipe decides, for a run of this many epochs."""
     if epochs is None:
-        epochs = min(200, max(10, round(2200 / math.sqrt(train_size)))) * (4 if on_gpu else 1)
+        epochs = min(60, max(5, round(4500 / math.sqrt(train_size)))) * (4 if on_gpu else 1)
+    batch_size = 512 if train_size >= 20_000 else 256 if train_size >= 4000 else 64
+    seen, (channels, *size) = epochs * train_size, input_shape
+    # Only a long run has time to overfit, and grey sets are mostly centred.
+    shifts = channels > 1 and min(size) >= 16 and epochs >= 10
     return {
         "epochs": epochs,
-        "width": 1.0,
-        "batch_size": 512 if train_size >= 20_000 else 256 if train_size >= 4000 else 64,
-        "rate": _LR,
+        "width": 1.5 if seen >= _WIDER_FROM else 1.0,
+        "batch_size": batch_size,
+        # The weights cannot grow to damp their own updates, so more steps need shorter ones.
+        "rate": round(_LR / max(1, seen / batch_size / _STEPS_AT_FULL_LR) ** 0.35, 3),
         "momentum": _MOMENTUM,
-        "shift": 0
-        if epochs < 10 or min(input_shape[1:]) < 16
-        else 1
-        if epochs < 30 or input_shape[0] == 1
-        else 2,
+        "shift": (1 if epochs < 30 else 2) if shifts else 0,
     }
 
 

@@ -56,7 +56,7 @@ def accuracy(data, epochs):
         f"AdamW, lr {lr}, decay {decay}": lambda m, lr=lr, decay=decay: torch.optim.AdamW(
             m.parameters(), lr, weight_decay=decay
         )
-        for lr, decay in ((0.002, 0.1), (0.006, 0.1), (0.018, 0.1), (0.006, 1.0))
+        for lr, decay in ((0.0007, 0.1), (0.002, 0.1), (0.006, 0.1), (0.002, 1.0))
     }
     tuning = {name: plain_loop(parts, make, 0, "val", epochs) for name, make in adamw.items()}
     print("\nValidation:", tuning)

@@ -133,3 +133,12 @@ def test_a_distributed_model_gets_the_same_steps(digits, tmp_path):
     finally:
         distributed.destroy_process_group()
     torch.testing.assert_close(found, train(plain, ok.Muon(plain), digits, range(3)))
+
+
+def test_a_layer_that_is_unfrozen_later_is_updated_from_then_on(digits):
+    (model := network())[3].requires_grad_(False)
+    optimizer, before = ok.Muon(model), model[3].weight.clone()
+    train(model, optimizer, digits, [0])
+    assert torch.equal(model[3].weight, before)
+    train(model.requires_grad_(True), optimizer, digits, [1])
+    assert not torch.equal(model[3].weight, before)

@@ -182,3 +182,14 @@ def test_a_dataset_of_twelve_bit_pictures_keeps_their_range_for_prediction(digit
     torch.testing.assert_close(
         *map(classifier.probabilities, (pictures, images.mul(255).round().byte())), atol=0.02, rtol=0
     )
+
+
+def test_letter_case_hides_no_class_and_paths_do_not_depend_on_where_we_stand(
+    run, data, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(data, "copy")
+    again = ok.train("copy", **QUICK | {"epochs": 0})
+    assert {row["path"] for row in rows_of(again)} == {row["path"] for row in rows_of(run)}
+    (tmp_path / "copy/test/b").rename("copy/test/B")
+    assert ok.evaluate(run, "copy/test")["images"] == 20

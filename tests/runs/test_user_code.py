@@ -31,6 +31,14 @@ class Net(nn.Module):
     def forward(self, x):
         return self.out(self.second(self.first(x).relu()).relu().view(x.shape[0], -1))
 
+class Tanh(Net):
+    def forward(self, x):
+        return self.out(self.second(self.first(x).tanh()).tanh().flatten(1))
+
+class Logs(Net):
+    def forward(self, x):
+        return super().forward(x).log_softmax(1)
+
 def dim(images):
     return 0.9 * images
 """
@@ -51,6 +59,7 @@ def test_a_module_trains_unchanged_and_is_passed_again_to_predict(code, digits):
     assert ok.evaluate(run, "digits", model=code["Net"])["accuracy"] > 0.9
     for other, message in (
         (None, "Pass it again"),
+        (code["Tanh"], "other scores"),
         (nn.Sequential(nn.Flatten(), nn.Linear(64, 3)), "differ"),
     ):
         with pytest.raises(ok.InputError, match=message):
@@ -125,3 +134,38 @@ def test_trained_weights_are_told_from_fresh_ones_with_no_norm_layer(code, pretr
     assert custom_entry(nn.Sequential(*(part for part in pretrained if "Norm" not in str(part))))[
         0
     ].has_weights
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"transform": torchvision.transforms.Normalize(0.5, 0.5)}, "Leave out Normalize"),
+        ({"transform": torchvision.transforms.ToTensor()}, "leave out ToTensor"),
+        ({"model": "mine.py:Logs"}, "give it 10 outputs"),
+    ],
+)
+def test_the_usual_slips_are_refused_with_their_fix(code, options, message):
+    with pytest.raises(ok.InputError, match=message):
+        ok.train("digits", **QUICK | options)
+
+
+def test_resuming_needs_the_same_network_and_transform(code):
+    def stop(row):
+        raise KeyboardInterrupt
+
+    options = QUICK | {
+        "model": code["Net"],
+        "transform": code["dim"],
+        "out": "run",
+        "resume": True,
+        "share": 0.2,
+    }
+    with pytest.raises(KeyboardInterrupt):
+        ok.train("digits", save_every=0, callbacks=[stop], **options)
+    for other, message in (
+        ({"model": code["Tanh"]}, "other scores"),
+        ({"transform": torch.sqrt}, "another transform"),
+    ):
+        with pytest.raises(ok.InputError, match=message):
+            ok.train("digits", **options | other)
+    assert ok.train("digits", **options).metrics["kept_epoch"] == 4

@@ -1,5 +1,7 @@
 """The Python objects that a user gives a run. No file of ours stores or names them."""
 
+import re
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +20,10 @@ class UserCode(NamedTuple):
     model: Factory | None = None
     transform: Callable[[Tensor], Tensor] | None = None
     callbacks: Sequence[Callback] = ()
+
+    def transform_checksum(self) -> int:
+        """Return a checksum of how the transform prints: a function's name, or torchvision's settings."""
+        return zlib.crc32(re.sub(r" at 0x\w+", "", repr(self.transform)).encode())
 
 
 def take_user_code(

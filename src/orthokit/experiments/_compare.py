@@ -30,7 +30,7 @@ from orthokit.runs import Run, claim, summary, train_source, warnings
 from orthokit.training import Plan, make_plan
 
 _CACHE, _DRAFT, _RESULT, _BEST = "runs.jsonl", "runs.new.jsonl", "comparison.json", "best"
-_MOST_SEEDS = 1000
+_MOST_SEEDS, _BARELY = 1000, 0.02
 
 
 @dataclass(frozen=True, repr=False)
@@ -44,10 +44,11 @@ class Comparison:
     best: Run
     command: str
     method: str
+    verdict: str
 
     def __repr__(self) -> str:
         return (
-            f"{_table(self.arms)}\n\n{_verdict(self.arms)}\n{self.method}\n\n"
+            f"{_table(self.arms)}\n\n{self.verdict}\n{self.method}\n\n"
             f"The best model is in {self.best.path}. It is the baseline's, unless an arm beat that "
             "on validation beyond noise."
             f"\nThis trains it:\n  {self.command}"
@@ -103,20 +104,21 @@ def compare(data: Data, *, seeds: int = 5, minutes: float | None = None, **optio
         reading = {name: value for name, value in chosen.reading().items() if value is not None}
         command = _command(data, reading | best | spelt)
         method = _method(plan, budget["search_runs"], seeds, len(arms) - 1, dropped)
+        verdict = _verdict(results, plan, is_tuned=budget["search_runs"] > 1)
         differences = {arm.name: arm.difference for arm in results if arm.difference}
         preface = [
             Section("", [method], [plot_differences(differences)], [_table(results)]),
             Section("The command that trains the best model", code=command),
         ]
         final = given | best | {"out": folder / _BEST, "overwrite": True, "resume": False, "progress": False}
-        run = train_source(source, final, user, (_verdict(results), preface), legacy=plan.legacy)
+        run = train_source(source, final, user, (verdict, preface), legacy=plan.legacy)
         record = {"arms": [_record(arm) for arm in results], "command": command, "method": method}
         replace_files({folder / _RESULT: (json.dumps(record, indent=2) + "\n").encode()})
         cache.path.replace(folder / _CACHE)
         (folder / REPORT).unlink(missing_ok=True)
         if chosen.report:
             (run.path / REPORT).replace(folder / REPORT)
-    return Comparison(folder, results, run, command, method)
+    return Comparison(folder, results, run, command, method, verdict)
 
 
 def _check(options: Options, seeds: int, minutes: float | None) -> None:
@@ -190,12 +192,17 @@ def _table(arms: list[Arm]) -> Table:
     return Table(("Arm", "Validation", "Test", "Difference, points", "Seconds", "Verdict"), rows)
 
 
-def _verdict(arms: list[Arm]) -> str:
-    sentences = []
+def _verdict(arms: list[Arm], plan: Plan, *, is_tuned: bool) -> str:
+    baseline, sentences = "the tuned baseline" if is_tuned else "the untuned baseline", []
     for verdict in ("better", "worse"):
         if names := [arm.name for arm in arms if arm.difference and arm.difference.verdict == verdict]:
-            sentences.append(f"{verdict.capitalize()} than the tuned baseline: {', '.join(names)}.")
-    return " ".join(sentences) or "No method can be told from the tuned baseline."
+            sentences.append(f"{verdict.capitalize()} than {baseline}: {', '.join(names)}.")
+    sentences = sentences or [f"No method can be told from {baseline}."]
+    counts = plan.data.test.labels.unique(return_counts=True)[1]
+    chance = 1 / len(counts) if plan.config.settings["balance"] else float(counts.max() / counts.sum())
+    if arms[0].test_accuracy < chance + _BARELY:
+        sentences.append("But the baseline learnt next to nothing, so this says little: give it more time.")
+    return " ".join(sentences)
 
 
 def _method(plan: Plan, search_runs: int, seeds: int, comparisons: int, dropped: list[str]) -> str:
@@ -207,9 +214,9 @@ def _method(plan: Plan, search_runs: int, seeds: int, comparisons: int, dropped:
     short = (
         f" (train would take {usual}, and short runs favour a good start)" if config.epochs < usual else ""
     )
+    epochs = "1 epoch" if config.epochs == 1 else f"{config.epochs} epochs"
     sentences = [
-        f"Each arm had {search}, then {seeds} seeds of {config.epochs} epochs{short} "
-        f"on {len(plan.data.train):,} images.",
+        f"Each arm had {search}, then {seeds} seeds of {epochs}{short} on {len(plan.data.train):,} images.",
         f"The {comparisons} intervals hold together 95% of the time, allowing for the seeds and for the "
         f"{len(plan.data.test):,} test images.",
         *(f"There was no time for {name}." for name in dropped),

@@ -92,7 +92,7 @@ class Classifier:
         from are left out, and the result's ``scored`` says what remains. Images of classes that the model
         lacks are counted apart. ``reading`` is ``labels``, ``images``, ``split_column`` and ``exclude``.
         """
-        source = open_source(data, **reading)
+        source = open_source(data, **reading).spelt_as(self.classes)
         parts = [source.parts["test"]] if "test" in source.parts else list(source.parts.values())
         labels = [self._label_numbers(source)[part.labels.astype(np.int64)] for part in parts]
         seen = Seen(record[0], self.spec.pixels) if (record := read_seen(self.path)) else None
@@ -117,6 +117,8 @@ class Classifier:
         result = answers.metrics() | {"images": len(answers.labels), "scored": scored}
         result["trained_on_and_left_out"] = int((known & ~new).sum())
         result["flagged_unknown"] = int(answers.unknown.sum()) if self._detector else None
+        if not known.any():
+            log(f"{source.name} has none of the model's classes, which begin {self.classes[:10]}.")
         if len(other.labels):
             flagged = int(other.unknown.sum()) if self._detector else None
             names = self._missing_classes(source, np.concatenate([part.labels for part in parts]))

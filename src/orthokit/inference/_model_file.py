@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,14 +10,16 @@ import torch
 from torch import Tensor, nn
 
 from orthokit._core.errors import Damaged, InputError
-from orthokit._core.isolation import seeded
+from orthokit._core.isolation import device_of, seeded
 from orthokit.config.run_config import ModelSpec
 from orthokit.data import PixelFormat
 from orthokit.features import UnknownDetector
+from orthokit.inference._scorer import Scorer
 from orthokit.inference._tensor_file import read_tensors, tensor_bytes
 from orthokit.models import CUSTOM, Architecture, Factory, build
 
 FORMAT_VERSION = 3
+_PROBE_TOLERANCE = 0.01
 _DETECTOR = "unknown/"  # No name of a weight has a slash.
 
 
@@ -28,6 +30,8 @@ class ModelFile(NamedTuple):
     options: Mapping[str, Any]
     weights: Mapping[str, Tensor]
     detector: UnknownDetector | None
+    probe: Sequence[float] = ()
+    """From :func:`probe_of`."""
 
     def to_bytes(self) -> bytes:
         """Return the file's contents."""
@@ -41,6 +45,7 @@ class ModelFile(NamedTuple):
             "temperature": spec.temperature,
             "heads": spec.heads,
             "certify": spec.certify,
+            "probe": self.probe,
             "options": dict(self.options),
         }
         detector = self.detector.state_dict(prefix=_DETECTOR) if self.detector else {}
@@ -60,6 +65,7 @@ class ModelFile(NamedTuple):
         with seeded(0, torch.device("cpu")):
             model = build(architecture, factory=factory)
         load_weights_(model, self.weights)
+        check_probe(model, self.spec, self.probe)
         return model.eval()
 
 
@@ -74,6 +80,24 @@ def load_weights_(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
         )
     state.update(weights)
     model.load_state_dict(state)
+
+
+def probe_of(model: nn.Module, spec: ModelSpec) -> list[float]:
+    """Return some scores of a user's network on fixed noise. Another with the same weights gives others."""
+    if spec.architecture.name != CUSTOM:
+        return []
+    pixels = 255 * torch.rand(2, *spec.pixels.shape, generator=torch.Generator().manual_seed(0), device="cpu")
+    with seeded(0, device_of(model)):
+        scores = next(Scorer(model, dataclasses.replace(spec, views=1, temperature=1.0)).scores([pixels]))
+    return scores.logits[:, :8].flatten().tolist()
+
+
+def check_probe(model: nn.Module, spec: ModelSpec, probe: Sequence[float]) -> None:
+    """Raise unless the network, with the stored weights, computes what the trained one did."""
+    if probe and math.dist(probe, probe_of(model, spec)) > _PROBE_TOLERANCE * math.hypot(*probe):
+        raise InputError(
+            "The network is not the one that was trained: with the same weights, it gives other scores."
+        )
 
 
 def read_model(path: Path) -> ModelFile:
@@ -103,7 +127,9 @@ def read_model(path: Path) -> ModelFile:
         )
         if sound:
             weights = {name: tensor for name, tensor in tensors.items() if not name.startswith(_DETECTOR)}
-            return ModelFile(spec, metadata["options"], weights, _detector(tensors))
+            return ModelFile(
+                spec, metadata["options"], weights, _detector(tensors), metadata.get("probe", ())
+            )
     except (KeyError, TypeError, AttributeError) as error:
         raise Damaged(path, "Copy or train it again, or check that it is an orthokit model.") from error
     raise Damaged(path, "Copy or train it again.")

@@ -111,7 +111,7 @@ def _batch(example: Any, model: nn.Module) -> Any:
 
 
 def _training_samples(classifier: Classifier, data: Any) -> Samples:
-    source = open_source(data)
+    source = open_source(data).spelt_as(classifier.classes)
     split = whole_split(
         source, "train" if "train" in source.parts else next(iter(source.parts)), classifier.spec.pixels
     )

@@ -84,7 +84,15 @@ def build(
         ) from error
     if architecture.head == "linear" and (name in NETWORKS or (factory and _are_logits(output, classes))):
         return bodies[0]
-    return head_kind(architecture.head).attach(bodies, classes, example, **architecture.code)
+    try:
+        return head_kind(architecture.head).attach(bodies, classes, example, **architecture.code)
+    except InputError as error:
+        if factory is None or "layer=" not in str(error):
+            raise
+        raise InputError(
+            f"Your network's last layer cannot be replaced. End it in a linear layer with no softmax, or "
+            f"give it {classes} outputs and use the linear head."
+        ) from error
 
 
 def _are_logits(output: Any, classes: int) -> bool:

@@ -18,7 +18,7 @@ CUSTOM = "custom"
 """What a model file calls such a network. The file never names code to run."""
 Factory = Callable[[], nn.Module]
 _PUBLISHERS = ("timm.", "torchvision.models.", "transformers.")
-_SCALE_NOISE, _TRAINED_NORM = 0.03, 1.1  # Some networks start their scales with noise of 0.02.
+_SCALE_NOISE, _TRAINED_NORM = 0.03, 1.04  # Some networks start their scales with noise of 0.02.
 
 
 def names_code(name: Any) -> bool:
@@ -84,4 +84,4 @@ def _is_trained(model: nn.Module) -> bool:
         elif weight.ndim > 1 and min((matrix := weight.flatten(1)[:128, :1024]).shape) >= 8:
             noise = matrix.square().mean().sqrt() * sum(side**0.5 for side in matrix.shape)
             ratios.append(torch.linalg.matrix_norm(matrix, 2) / noise)
-    return bool(ratios) and bool(torch.stack(ratios).quantile(0.7) > _TRAINED_NORM)
+    return bool(ratios) and bool(torch.stack(ratios).median() > _TRAINED_NORM)

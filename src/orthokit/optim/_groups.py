@@ -22,8 +22,6 @@ def parameter_groups(model: nn.Module, weight_decay: float, example: Any = None)
     stem, heads, vectors, hidden = ([] for _ in range(4))  # type: ignore[var-annotated]
     for parameter in model.parameters():
         role = owners.get(parameter, "hidden")
-        if not parameter.requires_grad:
-            continue
         if parameter.ndim <= 1:
             vectors.append(parameter)
         elif role == "head":

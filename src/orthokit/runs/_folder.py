@@ -5,7 +5,7 @@ import io
 import itertools
 import json
 import os
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,6 +26,7 @@ from orthokit.inference import (
     REPORT,
     SEEN,
     ModelFile,
+    probe_of,
     tensor_bytes,
 )
 from orthokit.training import Plan, TrainResult
@@ -81,7 +82,13 @@ def refuse_if_used(folder: Path) -> None:
 
 def write_run(folder: Path, plan: Plan, result: TrainResult, seen: dict[str, Tensor]) -> None:
     """Write every file in full before any replaces an older one. The metrics come last."""
-    model = ModelFile(result.spec, plan.config.settings, result.model.state_dict(), result.detector)
+    model = ModelFile(
+        result.spec,
+        plan.config.settings,
+        result.model.state_dict(),
+        result.detector,
+        probe_of(result.model, result.spec),
+    )
     contents = {
         MODEL: model.to_bytes(),
         HISTORY: _csv(result.history, {name: None for row in result.history for name in row} or ["epoch"]),
@@ -103,14 +110,13 @@ def _prediction_columns(result: TrainResult) -> list[str]:
 
 def _predictions(plan: Plan, result: TrainResult) -> Iterator[dict[str, Any]]:
     """Yield a row for each image. Only one that was held out has a prediction."""
-    data, place = result.data, plan.source.place
+    data, path_of = result.data, _path_writer(plan)
     classes = [spreadsheet_text(name) for name in data.classes]
-    root = place and f"{place if place.is_dir() else place.parent}{os.sep}"
     found = {"val": result.val, "test" if data.test else "train": result.test}
     overlaps = {"val": data.overlaps["val", "train"], "test": ~data.unseen()}
     for name in ("train", "val", "test"):
         split, columns = getattr(data, name), dict[str, list[Any]]()
-        columns["path"] = [spreadsheet_text(str(origin).removeprefix(root or "")) for origin in split.origins]
+        columns["path"] = [spreadsheet_text(path_of(origin)) for origin in split.origins]
         columns["label"] = [classes[label] for label in split.labels.tolist()]
         if name in found:
             own = found[name].take(slice(len(split)))
@@ -122,6 +128,22 @@ def _predictions(plan: Plan, result: TrainResult) -> Iterator[dict[str, Any]]:
             columns["overlap"] = [json.dumps(value) for value in overlaps[name].tolist()]
         for values in zip(*columns.values(), strict=True):
             yield dict(zip(columns, values, strict=True), split=name)
+
+
+def _path_writer(plan: Plan) -> Callable[[Any], str]:
+    """Return a function that gives a file's path from the data's folder, or from the one that holds all."""
+    place, splits = plan.source.place, (plan.data.train, plan.data.val, plan.data.test)
+    files = (origin for split in splits for origin in split.origins if isinstance(origin, Path))
+    real = {folder: folder.resolve() for folder in {file.parent for file in files}}
+    if not (real and place):
+        return str
+    own = place.parent if place.suffix.lower() in (".csv", ".tsv", ".txt", ".json", ".jsonl") else place
+    common = Path(os.path.commonpath(list(real.values())))
+    within = {
+        folder: path.relative_to(own if common.is_relative_to(own) else common)
+        for folder, path in real.items()
+    }
+    return lambda file: (within[file.parent] / file.name).as_posix()
 
 
 def _csv(rows: Iterable[dict[str, Any]], columns: Collection[str]) -> bytes:

@@ -49,7 +49,11 @@ def continued(options: Options, given: dict[str, Any], earlier: dict[str, Any]) 
 
 
 def check_same_data(folder: Path, state: State, plan: Plan) -> None:
-    """Raise, naming what has changed, unless the data is the earlier run's."""
+    """Raise, naming what has changed, unless the data and its transform are the earlier run's."""
+    if state.get("transform") not in (None, plan.user.transform_checksum()):
+        raise InputError(
+            f"The run in {folder} had another transform. Give it the same, or use another --out."
+        )
     if "digests" in state:
         changes = plan.data.changes(state["digests"])
     elif "metrics" in state:

@@ -62,6 +62,7 @@ def train_source(
         else:
             plan.check_options()
             state = {"options": plan.config.settings, "digests": plan.data.digests(), "legacy": legacy}
+            state["transform"] = user.transform_checksum()
         metrics = state.get("metrics") or _finish(folder, state, plan, options, preface)
     world.all_gather(None)  # The others may want to load what rank 0 wrote.
     return Run(folder, metrics)

@@ -63,7 +63,7 @@ def update(
     _check(chosen, given, path, frozen)
     if (seen := read_seen(path)) is None:
         raise InputError(f"update needs the whole run folder, to know which images {path} has learnt from.")
-    source = open_source(data, **chosen.reading())
+    source = open_source(data, **chosen.reading()).spelt_as(file.spec.classes)
     with (
         process_group(chosen.device) as world,
         claim(chosen.out, f"{path.resolve().parent.name}-update") as folder,

@@ -15,7 +15,8 @@ from torch.utils import serialization
 from orthokit._core.errors import Damaged, InputError
 from orthokit._core.files import replace_files
 from orthokit._core.hardware import is_out_of_memory
-from orthokit.inference import load_weights_
+from orthokit.config.run_config import ModelSpec
+from orthokit.inference import check_probe, load_weights_, probe_of
 from orthokit.training._loop import TrainState
 
 _VERSION = 2
@@ -33,10 +34,11 @@ class Checkpointer:
         self.started = "model" in self._state
         self._due = time.perf_counter() + every
 
-    def restore(self, model: nn.Module) -> TrainState:
+    def restore(self, model: nn.Module, spec: ModelSpec) -> TrainState:
         """Give the model its saved weights, if there are any, and return how far it had come."""
         if self.started:
             load_weights_(model, self._state.pop("model"))
+            check_probe(model, spec, self._state.get("probe", ()))
         return TrainState(**self._state.pop("progress", {}))
 
     def begin(self) -> None:
@@ -44,10 +46,14 @@ class Checkpointer:
         if not self.started:
             self._write({})
 
-    def maybe_save(self, model: nn.Module, progress: Callable[[], TrainState]) -> None:
+    def maybe_save(self, model: nn.Module, spec: ModelSpec, progress: Callable[[], TrainState]) -> None:
         """Save, if it is time to."""
         if self._path is not None and time.perf_counter() >= self._due:
-            contents = {"progress": vars(progress()), "model": model.state_dict()}
+            contents = {
+                "progress": vars(progress()),
+                "model": model.state_dict(),
+                "probe": probe_of(model, spec),
+            }
             start = time.perf_counter()
             self._write(contents)
             self.started, end = True, time.perf_counter()

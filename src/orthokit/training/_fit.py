@@ -78,7 +78,7 @@ def train_model(
                 factory=plan.user.model,
             )
         place_(model, plan.config.spec, device)
-        state = checkpointer.restore(model)
+        state = checkpointer.restore(model, plan.config.spec)
         members = list(model.members) if isinstance(model, CodeEnsemble) else [model]
         for number in range(state.member, len(members)):
             if number > state.member:
@@ -89,7 +89,12 @@ def train_model(
                 state.seconds += time.perf_counter() - start
             if plan.config.epochs:
                 with without_tf32(device) if plan.config.precision == "float32" else nullcontext():
-                    fit(members[number], plan, state, lambda get: checkpointer.maybe_save(model, get))
+                    fit(
+                        members[number],
+                        plan,
+                        state,
+                        lambda get: checkpointer.maybe_save(model, plan.config.spec, get),
+                    )
         if plan.config.spec.certify is not None:
             finish_certified_(model)
     return model.eval(), state

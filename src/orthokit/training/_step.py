@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from orthokit._core.errors import InputError
+from orthokit._core.hardware import is_out_of_memory
 from orthokit.certificates import CertifiedLoss
 from orthokit.constraints import OrthogonalConstraint
 from orthokit.data import photo_augmentation
@@ -16,6 +17,8 @@ from orthokit.models import CERTIFIED, NETWORKS
 from orthokit.penalties import OrthogonalityPenalty
 from orthokit.training._optimizers import lr_scale, make_optimizer
 from orthokit.training._plan import Plan
+
+_OVERSHOOT = 0.75  # Strong noise stays within it, and no usual standardising does.
 
 
 class Step:
@@ -31,6 +34,7 @@ class Step:
         self._normaliser = config.spec.normaliser().to(device)
         self._blank = -self._normaliser.shift / self._normaliser.scale
         self._transforms = [f for f in (config.augment and photo_augmentation, plan.user.transform) if f]
+        self._range_checked = False
         counts = plan.data.train.labels.bincount(minlength=len(plan.data.classes)).to(device)
         self._criterion: Callable[[Any, Tensor, Tensor], Tensor]
         if config.spec.certify is None:
@@ -84,7 +88,14 @@ class Step:
         white = 255 if self._config.spec.pixels.white else 1
         images = pixels.movedim(3, 1).contiguous() / white
         for transform in self._transforms:
-            images = _checked(transform(images), images.shape)
+            images = _applied(transform, images)
+        if white == 255 and not self._range_checked:  # Once, as it waits for a GPU.
+            self._range_checked, (low, high) = True, images.aminmax()
+            if low < -_OVERSHOOT or high > 1 + _OVERSHOOT:
+                raise InputError(
+                    f"transform gave values from {low:.3g} to {high:.3g}, where 0 is black and 1 is white. "
+                    "Leave out Normalize: the model standardises its own input, in prediction too."
+                )
         return images.movedim(1, 3).contiguous() * white
 
     def _loss(self, pixels: Tensor, labels: Tensor, draws: Tensor, done: Tensor) -> Tensor:
@@ -93,7 +104,17 @@ class Step:
         return self._weight * self._criterion(self._model(self._normaliser(pixels)), labels, done)
 
 
-def _checked(images: Any, shape: torch.Size) -> Tensor:
+def _applied(transform: Callable[[Tensor], Any], batch: Tensor) -> Tensor:
+    shape = batch.shape
+    try:
+        images = transform(batch)
+    except (TypeError, ValueError, RuntimeError, AttributeError) as error:
+        if is_out_of_memory(error):
+            raise
+        raise InputError(
+            f"transform failed on a float batch {list(shape)} from 0 to 1: {error}. It gets no PIL images or "
+            "bytes, so leave out ToTensor, and use torchvision.transforms.v2."
+        ) from error
     is_batch = isinstance(images, Tensor) and images.is_floating_point() and images.ndim == 4
     if not (is_batch and images.shape[:2] == shape[:2]):
         found = (

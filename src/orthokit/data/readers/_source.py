@@ -1,5 +1,6 @@
 """Labelled images as they were found, before any decoding."""
 
+import dataclasses
 import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -43,6 +44,13 @@ class Source:
     """The folder or table that lists its files."""
     reading: str = ""
     """One line that says how the data was read."""
+
+    def spelt_as(self, known: Sequence[str]) -> "Source":
+        """Return the source with each class that differs from a known one only in case under that name."""
+        spare = {name.casefold(): name for name in sorted(set(known) - set(self.classes))}
+        exact = set(known)
+        classes = [name if name in exact else spare.pop(name.casefold(), name) for name in self.classes]
+        return dataclasses.replace(self, classes=classes)
 
     def __post_init__(self) -> None:
         if len(self.classes) > MOST_CLASSES:

@@ -26,7 +26,7 @@ class Picture:
     pixels: Tensor | None
     caption: Sequence[str]
     heat: Tensor | None = None
-    """A coarse map, whose positive part is drawn in red on a second copy."""
+    """A coarse map, whose upper half is drawn in red on a second copy."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,8 @@ def _thumbnail(pixels: Any, heat: Tensor | None = None) -> str:
     image = Image.fromarray(pixels.squeeze(2).contiguous().numpy())
     image.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
     if heat is not None:
-        strength = (170 * heat.clamp_min(0) / heat.abs().max().clamp_min(1e-30)).byte().numpy(force=True)
+        heat = (heat - heat.median()).clamp_min(0)  # What all places have in common locates nothing.
+        strength = (170 * heat / heat.max().clamp_min(1e-30)).byte().numpy(force=True)
         mask = Image.fromarray(strength).resize(image.size, Image.Resampling.BILINEAR)
         image = Image.composite(Image.new("RGB", image.size, "red"), image.convert("L").convert("RGB"), mask)
     image.save(buffer := io.BytesIO(), "png")

@@ -37,7 +37,9 @@ def write_report(path: Path, plan: Plan, result: TrainResult, preface: Preface |
     sections += report.class_sections(test.labels, test.predicted, classes)
     sections.append(report.threshold_section(test.correct, test.confidence))
     if mistakes := _mistakes(plan, result):
-        note = "Some may be wrong labels. Red marks what spoke for the prediction and against the label."
+        note = (
+            "Some may be wrong labels. Red marks the places that most favoured the prediction over the label."
+        )
         sections.append(Section("Worst mistakes", [note], pictures=mistakes))
     settings = (
         f"{name}={value:.3g}" if isinstance(value, float) else f"{name}={value}"

@@ -9,7 +9,7 @@ TASKS = {
     "clean": {},
     "100:1": LONG_TAIL,
     "100:1, adjusted": LONG_TAIL | {"balance": True},
-    "40% redrawn": {"noise": 0.4, "epochs": 30},
+    "40% label noise": {"noise": 0.4, "epochs": 30},
 }
 LINEAR = [{}, {"label_smoothing": 0.1}, {"label_smoothing": 0.1, "weight_decay": 1.5}]
 FOR_WRONG_LABELS = [{"beta": 1.0}, {"beta": 1.0, "weight_decay": 0.6}]

@@ -38,7 +38,7 @@ def parser(description):
 
 @functools.lru_cache(maxsize=2)
 def reduced(data, count=10_000, noise=0.0, imbalance=1):
-    """Return a source with fewer training images, a share of their labels redrawn, or a long tail."""
+    """Return a source with fewer training images, some label noise, or a long tail."""
     source = open_source(data)
     whole, classes = source.parts["train"], len(source.classes)
     random = np.random.default_rng(0)
@@ -46,8 +46,8 @@ def reduced(data, count=10_000, noise=0.0, imbalance=1):
     shares = float(imbalance) ** -np.linspace(0, 1, classes)
     sizes = np.rint(count * shares / shares.sum()).astype(int)
     train = np.concatenate([rest[whole.labels[rest] == label][:size] for label, size in enumerate(sizes)])
-    redrawn = random.random(len(train)) < noise
-    labels = np.where(redrawn, random.integers(classes, size=len(train)), whole.labels[train])
+    noisy = random.random(len(train)) < noise
+    labels = np.where(noisy, random.integers(classes, size=len(train)), whole.labels[train])
     parts = {"train": Part(whole.images[train], labels), "val": Part(whole.images[val], whole.labels[val])}
     return dataclasses.replace(source, parts=source.parts | parts)
 

@@ -48,7 +48,7 @@ def timed(name, train):
 def ours(source, **options):
     """Return a function from a seed to a test accuracy. On a GPU it has been run once, so it is warm."""
     plan = make_plan(source, ok.Options(progress=False, **options), World(DEVICE)).on_device()
-    plan = plan.with_data(test=plan.data.test.near(DEVICE))
+    plan = plan.with_data(test=plan.data.test.to(DEVICE))
     if DEVICE.type == "cuda":
         run_experiment(plan.with_options(epochs=1))
     return lambda seed: run_experiment(plan.with_options(seed=seed)).metrics["test_accuracy"]

@@ -15,7 +15,9 @@ from PIL import Image
 from torch.utils.data import StackDataset
 
 import orthokit as ok
+from orthokit.cli import main
 from orthokit.inference import read_tensors, tensor_bytes
+from orthokit.optim import _muon
 from orthokit.runs import _train
 
 QUICK = {"width": 0.0625, "epochs": 2, "report": False, "progress": False}
@@ -193,3 +195,27 @@ def test_letter_case_hides_no_class_and_paths_do_not_depend_on_where_we_stand(
     assert {row["path"] for row in rows_of(again)} == {row["path"] for row in rows_of(run)}
     (tmp_path / "copy/test/b").rename("copy/test/B")
     assert ok.evaluate(run, "copy/test")["images"] == 20
+
+
+def test_running_out_of_memory_is_named_as_that(data, tmp_path, capsys):
+    error = RuntimeError("DefaultCPUAllocator: can't allocate memory")
+    with mock.patch("torch.nn.Conv2d.forward", side_effect=error), pytest.raises(SystemExit):
+        main(["train", str(data), "--out", str(tmp_path)])
+    assert "Out of memory" in capsys.readouterr().err
+
+
+def test_float32_means_float32_in_the_optimiser_too(data, tmp_path):
+    with (
+        mock.patch.object(_muon, "has_fast_bfloat16", return_value=True),
+        mock.patch.object(_muon, "orthogonalised", side_effect=_muon.orthogonalised) as iterations,
+    ):
+        ok.train(data, out=tmp_path, precision="float32", **QUICK)
+    assert {call.args[0].dtype for call in iterations.call_args_list} == {torch.float32}
+
+
+def test_a_model_too_large_for_onnx_is_sent_to_the_other_format(run, tmp_path):
+    with (
+        mock.patch("orthokit.inference._export._MOST_ONNX_BYTES", 100),
+        pytest.raises(ok.InputError, match="pt2"),
+    ):
+        ok.export(run, tmp_path / "model.onnx")

@@ -20,10 +20,10 @@ def preview(codes: Tensor) -> str:
     shown = codes[:32, : 72 if binary else 10]
     lines = [
         "".join("-+"[chip > 0] if binary else f"{chip:+7.3f}" for chip in row)
-        + " ..." * (len(row) < codes.shape[1])
+        + (" ..." if len(row) < codes.shape[1] else "")
         for row in shown.tolist()
     ]
-    return "\n".join(lines + ["..."] * (len(shown) < len(codes)))
+    return "\n".join([*lines, "..."] if len(shown) < len(codes) else lines)
 
 
 def save(codes: Tensor, path: str | Path) -> None:

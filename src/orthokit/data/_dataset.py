@@ -92,7 +92,7 @@ class Split:
         folds = fold_numbers(families, self.labels.cpu().numpy(), k)
         return [(self.take(folds != fold), self.take(folds == fold)) for fold in range(k)]
 
-    def near(self, device: torch.device) -> "Split":
+    def to(self, device: torch.device) -> "Split":
         """Return the images on the device if they fit there, and otherwise as they are."""
         size = len(self) * self.store[:1].nbytes
         if self.store.device.type == device.type or size > _GPU_SHARE * torch.cuda.mem_get_info(device)[0]:

@@ -102,7 +102,7 @@ class Inspection:
             Section("Spectra", ["An orthogonal layer's is flat."], [spectra]),
         ]
         for one in models:
-            sections += one._data_sections(f"{one.name}: " * (len(models) > 1))
+            sections += one._data_sections(f"{one.name}: " if len(models) > 1 else "")
         title = "orthokit inspect " + " and ".join(one.name for one in models)
         write_page(path, title, " ".join(one._verdict() for one in models), sections)
         return path
@@ -111,9 +111,10 @@ class Inspection:
         parts = [str(table) for section in self._table_sections() for table in section.tables]
         for one in self._models():
             rows = [tuple(map(str, row)) for row in one.suspects(_SUSPECTS_PRINTED)]
-            parts += [
-                str(Table((f"Furthest from its label in {one.name}", "Label", "Predicted"), rows))
-            ] * bool(rows)
+            if rows:
+                parts.append(
+                    str(Table((f"Furthest from its label in {one.name}", "Label", "Predicted"), rows))
+                )
         return "\n\n".join([*parts, *(one._verdict() for one in self._models())])
 
     def _repr_html_(self) -> str:

@@ -87,12 +87,11 @@ def _check(experiment: str, scale: str, places: Mapping[str, str], *counts: int 
 def _notes(study: Study, findings: Findings) -> list[str]:
     ignored = sorted(set(study.only) - study.choices)
     seeds = "Seed 0" if findings.seeds == 1 else f"Seeds 0 to {findings.seeds - 1}"
+    interval = " ± is a 95% interval over the seeds." if findings.seeds > 1 else ""
     return [
         f"{seeds}, at {study.scale} scale, on {describe(study.world.device)}, "
-        f"in {study.cache.seconds / 60:.1f} minutes."
-        + " ± is a 95% interval over the seeds."
-        * (findings.seeds > 1),
-        *[f"- --only {' '.join(ignored)} matched nothing, and had no effect."] * bool(ignored),
+        f"in {study.cache.seconds / 60:.1f} minutes.{interval}",
+        *([f"- --only {' '.join(ignored)} matched nothing, and had no effect."] if ignored else []),
         *(f"- Not measured: {note}" for note in study.not_measured),
         *(f"- Departure: {note}" for note in study.departures),
     ]

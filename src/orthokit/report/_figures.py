@@ -35,12 +35,12 @@ def label(name: str, longest: int = 26) -> str:
         name = (
             name[: longest // 6] + "…" + name[longest // 6 + 1 - longest :]
         )  # Long names differ at the end.
-    return " " * name.startswith("_") + name.replace("$", r"\$")
+    return (" " if name.startswith("_") else "") + name.replace("$", r"\$")
 
 
 def layer_title(name: str) -> str:
     """Return a layer's name so that it reads as one: in a ``Sequential``, it is a bare number."""
-    return "layer " * name[:1].isdigit() + name
+    return f"layer {name}" if name[:1].isdigit() else name
 
 
 def heat_map(

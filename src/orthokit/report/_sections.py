@@ -83,7 +83,7 @@ def latent_sections(found: Survey, classes: Sequence[str]) -> list[Section]:
     names = classes if found.codes is not None else [classes[index] for index in found.labels.unique()]
     text = (
         "A t-SNE map of what the classifier reads"
-        + f", for {MAP_CLASSES} of the classes" * (len(classes) > MAP_CLASSES)
+        + (f", for {MAP_CLASSES} of the classes" if len(classes) > MAP_CLASSES else "")
         + ". Beside it, the cosines between "
         + ("the classes' codes." if found.codes is not None else "the classes' centred mean latents.")
     )

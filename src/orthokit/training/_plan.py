@@ -66,7 +66,7 @@ class Plan:
     def on_device(self) -> "Plan":
         """Return the plan with its training and validation images on its device, if they fit."""
         device = self.world.device
-        return self.with_data(train=self.data.train.near(device), val=self.data.val.near(device))
+        return self.with_data(train=self.data.train.to(device), val=self.data.val.to(device))
 
     def loader(self, split: Split) -> Loader:
         """Return a split as batches of the model's inputs."""

@@ -433,7 +433,7 @@ def test_a_table_is_read_alone_and_in_its_folder(tmp_path, case):
     ("text", "message"),
     [
         ("0.png,cat,black\n" + table("", "{i}.png,{c}", range(1, 12)), "line 1: more cells"),
-        ("gone,cat\n" + table("", "{i}.png,{c}"), "line 1: there is no image 'gone'"),
+        (table("", "{i}.png,{c}") + "Total,12", "line 13: there is no image 'Total'"),
         (
             table("filename, cat, dog, fox", "{i}.png, {hot}", range(11)) + "11.png, 1, 1, 0",
             r"line 13: .*multi-label \(cat, dog\)",
@@ -702,6 +702,12 @@ def test_a_table_in_a_download_names_nothing_outside_it(tmp_path):
     assert all(file.resolve().is_relative_to(root) for file in open_source(root).parts["train"].images)
 
 
+def test_a_first_row_whose_image_is_missing_is_no_header(tmp_path):
+    write(tmp_path, "{i}.png", {"t.csv": "gone,cat\n" + table("", "{i}.png,{c}")})
+    for data in (tmp_path, tmp_path / "t.csv"):
+        assert tmp_path / "gone" in open_source(data).parts["train"].images
+
+
 def test_groups_come_from_a_table_beside_the_folders(tmp_path):
     source = open_source(
         write(tmp_path, "{c}/{i}.png", {"t.csv": table("file,Patient ID", "{i}.png,p{half}", range(11))})
@@ -713,7 +719,7 @@ def test_groups_come_from_a_table_beside_the_folders(tmp_path):
     assert open_source(tmp_path / "t.csv").parts["train"].groups is None
 
 
-@pytest.mark.parametrize("option", ["labels", "images", "split_column", "exclude"])
+@pytest.mark.parametrize("option", ["labels", "images", "split_column", "exclude", "group"])
 def test_an_option_that_does_nothing_is_refused(tmp_path, option):
     write(tmp_path, "{i}.png", {"t.csv": NOTES})
     for data in (tmp_path, tmp_path / "t.csv", "digits"):

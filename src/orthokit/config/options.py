@@ -31,6 +31,7 @@ LOCAL = (
     "labels",
     "images",
     "split_column",
+    "group",
     "exclude",
 )
 """The options that say where and how a run is carried out, and not what it learns."""
@@ -75,6 +76,9 @@ class Reading:
     """The title or number of the table's column that gives each row's split, or none."""
     exclude: str | None = None
     """Files or folders to leave out, as patterns with commas between them."""
+    group: str | None = None
+    """The title or number of the table's column whose equal values, such as a patient's id, must stay in one
+    split, or none."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -63,9 +63,15 @@ def decode_splits(
     families = np.union1d(splits["train"].identities.families, splits["val"].identities.families)
     # Cross-validation needs a class with two different pictures.
     if not (splits["test"] or known_classes or (not cut_test and len(families) > len(source.classes))):
+        fix = "Give a class 3 different ones."
+        if source.group_column:
+            fix += (
+                f" The groups come from column {source.group_column}: name another with --group COLUMN, or "
+                "use --group none if its images may be parted."
+            )
         raise InputError(
             f"{source.name} has too few images to keep any for testing: counting the copies of a picture, or "
-            f"a group, as one, it has {len(families):,}. Give a class 3 different ones."
+            f"a group, as one, it has {len(families):,}. {fix}"
         )
     return Dataset(source.classes, **splits, unreadable=failures)
 

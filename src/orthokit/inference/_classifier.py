@@ -90,7 +90,8 @@ class Classifier:
 
         The data's test split is used, or all of it if it has none. Copies of the images that the run learnt
         from are left out, and the result's ``scored`` says what remains. Images of classes that the model
-        lacks are counted apart. ``reading`` is ``labels``, ``images``, ``split_column`` and ``exclude``.
+        lacks are counted apart. ``reading`` is ``labels``, ``images``, ``split_column``, ``exclude`` and
+        ``group``.
         """
         source = open_source(data, **reading).spelt_as(self.classes)
         parts = [source.parts["test"]] if "test" in source.parts else list(source.parts.values())

@@ -1,12 +1,12 @@
 """Each image's class and split: what its path says, joined with what tables say."""
 
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from orthokit._core.errors import InputError
+from orthokit.data.readers._source import composed
 from orthokit.data.readers.files import Doubt, File, Layout, Request, other_words, plain_label, some, split_in
 from orthokit.data.readers.tables import Row, Table
 
@@ -49,7 +49,7 @@ def only_repeat_folders(tables: list[Table], layout: Layout, request: Request) -
         return False
     listed, filed = {label for label, _ in pairs}, {folder for _, folder in pairs}
     numbered = all(map(str.isdecimal, listed)) and len(pairs) == len(listed) == len(filed) > 1
-    if all(label == _composed(folder) for label, folder in pairs) or numbered:
+    if all(label == composed(folder) for label, folder in pairs) or numbered:
         return labels.keys() <= layout.labels.keys()  # A split with no class folders needs the table.
     named = {row.file for table in tables for row in table.rows}
     splits = {layout.splits.get(key) for key, _ in named}
@@ -66,6 +66,7 @@ def only_repeat_folders(tables: list[Table], layout: Layout, request: Request) -
 def from_tables(tables: list[Table], layout: Layout, request: Request) -> Entries:
     """Take classes from tables, and from the paths only in a split that no table covers."""
     labelling = [table for table in tables if table.origin]
+    unlabelled = _drop_minus_one(labelling, layout)
     first = _agreed(labelling, request)
     listed = _listed_splits(tables)
     labels = {
@@ -75,13 +76,14 @@ def from_tables(tables: list[Table], layout: Layout, request: Request) -> Entrie
         if row.label
     }
     notes = [f"classes from {labelling[0].origin} of {some(table.name for table in labelling)}"]
+    notes += ["'-1' is taken as no label"] if unlabelled else []
     covered = {layout.splits.get(key, "train") for key, _ in first}
     rest = {
         (split, file): label
         for file, label in layout.labels.items()
         if (split := layout.splits.get(file[0], "train")) not in covered
     }
-    if not set(labels.values()).isdisjoint(map(_composed, set(rest.values()))):
+    if not set(labels.values()).isdisjoint(map(composed, set(rest.values()))):
         labels |= rest
         notes[0] += f", and from {layout.origin}"
     elif rest and "train" not in covered:
@@ -115,6 +117,23 @@ def from_paths(layout: Layout, tables: list[Table], request: Request) -> Entries
     return entries if request.labels == "folders" else _respelt(entries, _folder_spelling)
 
 
+def _drop_minus_one(tables: list[Table], layout: Layout) -> bool:
+    """Hugging Face gives -1 to a whole split that has no labels. Among other labels, it is a class."""
+    parts: dict[tuple[File, str | None], set[str]] = {}
+    for table in tables:
+        for row in table.rows:
+            if row.label:
+                parts.setdefault((table.file, row.split or layout.splits.get(row.file[0])), set()).add(
+                    row.label
+                )
+    marked = [labels for labels in parts.values() if "-1" in labels]
+    if not 0 < len(marked) < len(parts) or any(len(labels) > 1 for labels in marked):
+        return False
+    for table in tables:
+        table.rows = [row._replace(label=None) if row.label == "-1" else row for row in table.rows]
+    return True
+
+
 def _listed_splits(tables: list[Table]) -> dict[File, str]:
     """A held-out split wins over train, as a list called trainval holds both."""
     listed: dict[File, str] = {}
@@ -146,10 +165,6 @@ def _agreed(tables: list[Table], request: Request) -> dict[File, tuple[Table, Ro
     return first
 
 
-def _composed(name: str) -> str:
-    return unicodedata.normalize("NFC", name)
-
-
 def _whole_number(label: str) -> str:
     """A column of numbers with a gap in it comes back from pandas as 1.0."""
     whole = label.removesuffix(".0")
@@ -167,7 +182,7 @@ def _respelt(entries: Entries, key: Callable[[str], str]) -> Entries:
     names: dict[str, str] = {}
     renamed = {}
     for label in sorted(counts, key=lambda label: (label != key(label), -counts[label], label)):
-        if _composed(name := names.setdefault(key(label), label)) != _composed(label):
+        if composed(name := names.setdefault(key(label), label)) != composed(label):
             renamed[label] = name
     if renamed:
         entries.notes.append(f"taken as one class: {some(f'{b!r} and {a!r}' for a, b in renamed.items())}")

@@ -1,6 +1,7 @@
 """The one step from a listing to labelled images."""
 
 import dataclasses
+from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
@@ -15,10 +16,11 @@ from orthokit.data.readers._entries import (
     from_tables,
     only_repeat_folders,
 )
-from orthokit.data.readers._source import Source, source_of_files
+from orthokit.data.readers._source import Filed, Source, source_of_files
 from orthokit.data.readers.files import (
     Doubt,
     File,
+    Key,
     Layout,
     Listing,
     Request,
@@ -33,7 +35,7 @@ from orthokit.data.readers.files import (
     some,
     splits_on_paths,
 )
-from orthokit.data.readers.tables import Locator, Table, find_tables, is_table, read_table
+from orthokit.data.readers.tables import Locator, Table, find_tables, is_table, is_workbook, read_table
 
 
 def read_download(path: Path, request: Request) -> Source:
@@ -86,14 +88,17 @@ def _entries(listing: Listing, aside: set[File], tables: list[Table], request: R
     labelling = [table for table in tables if table.origin]
     try:
         layout = read_layout(listing, aside, request)
-    except InputError:
+    except InputError as error:
         if not labelling:
+            error.args = (f"{error}{_workbook_hint(listing)}",)
             raise
         layout = Layout(splits=splits_on_paths({row.file[0] for table in labelling for row in table.rows}))
     if labelling and not only_repeat_folders(labelling, layout, request):
         entries = from_tables(tables, layout, request)
     else:
         entries = from_paths(layout, tables, request)
+        if not (tables or request.labels) and (workbooks := _workbooks(listing)):
+            entries.notes.append(f"not read unless saved as CSV: {workbooks}")
     splits = {split for split, _ in entries.labels}
     if not splits or ("train" in layout.splits.values() and "train" not in splits):
         raise _no_classes(listing, request)
@@ -144,9 +149,12 @@ def _label_on_path(file: File, request: Request) -> str | None:
 
 
 def _source(place: Path, listing: Listing, entries: Entries, skipped: Iterable[File]) -> Source:
-    files: dict[str, list[tuple[str, Path]]] = {"train": [], "val": [], "test": []}
-    for (split, file), label in entries.labels.items():
-        files[split].append((label, listing.path(file)))
+    names: defaultdict[tuple[str, str, Key], list[str]] = defaultdict(list)
+    for (split, (key, name)), label in entries.labels.items():
+        names[split, label, key].append(name)
+    files: dict[str, Filed] = {"train": {}, "val": {}, "test": {}}
+    for (split, label, key), found in names.items():
+        files[split].setdefault((label, listing.folder(key)), []).extend(found)
     files = {split: pairs for split, pairs in files.items() if pairs}
     notes = entries.notes
     if list(files) != ["train"]:
@@ -156,12 +164,16 @@ def _source(place: Path, listing: Listing, entries: Entries, skipped: Iterable[F
     if named := {row.file: row.group for table in entries.tables for row in table.rows if row.group}:
         # An image with no group is alone in one.
         groups = {listing.path(file): named.get(file) or relative(file) for _, file in entries.labels}
-        pairs = {(label, groups[path]) for part in files.values() for label, path in part}
+        pairs = {(label, named.get(file) or file) for (_, file), label in entries.labels.items()}
         if len(pairs) == len({label for label, _ in pairs}):
             notes.append("the groups are not used, as each class lies within one")
             groups = None
+        elif alone := sum(file not in named for _, file in entries.labels):
+            notes.append(f"images with no group, which may go to any split: {alone:,}")
+    column = next((table.group_column for table in entries.tables if groups and table.group_column), "")
     source = source_of_files(place, files, list(map(listing.path, skipped)), groups)
-    return dataclasses.replace(source, reading="; ".join(notes + doubtful_classes(source.classes)))
+    reading = "; ".join(notes + doubtful_classes(source.classes))
+    return dataclasses.replace(source, reading=reading, group_column=column)
 
 
 def _no_classes(listing: Listing, request: Request) -> InputError:
@@ -171,5 +183,15 @@ def _no_classes(listing: Listing, request: Request) -> InputError:
     return InputError(
         f"{request.data} has no class folders with images in them, no table of their labels, and no classes "
         "in their names. Put each class in its own folder, as in cat/1.jpg, or give a table of paths and "
-        "labels. --labels folders or --labels filenames takes those names as they are." + hint
+        "labels. --labels folders or --labels filenames takes those names as they are."
+        f"{hint}{_workbook_hint(listing)}"
     )
+
+
+def _workbooks(listing: Listing) -> str:
+    return some(relative(file) for file in files_of(listing.others) if is_workbook(file[1]))
+
+
+def _workbook_hint(listing: Listing) -> str:
+    names = _workbooks(listing)
+    return names and f' Workbooks are not read: if the labels are in {names}, save it there as "CSV UTF-8".'

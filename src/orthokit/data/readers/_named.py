@@ -16,7 +16,7 @@ import torch
 from filelock import FileLock
 
 from orthokit._core.errors import InputError
-from orthokit.data.readers._source import Part, Source, cut, source_of_files
+from orthokit.data.readers._source import Filed, Part, Source, cut, source_of_files
 
 _TORCHVISION = {
     "mnist": "MNIST",
@@ -88,11 +88,12 @@ def _finish_unpacking(root: Path, kind: str) -> None:
 
 def _omniglot() -> Source:
     """Every character is a class. The drawings of the last five of its twenty writers are the test split."""
-    files: dict[str, list[tuple[str, Path]]] = {"train": [], "test": []}
+    files: dict[str, Filed] = {"train": {}, "test": {}}
     for background in (True, False):
         folder = Path(_download("omniglot", "Omniglot", background=background).target_folder)
         for file in folder.glob("*/*/*_[0-9][0-9].png"):
-            files["test" if int(file.stem[-2:]) > 15 else "train"].append(("/".join(file.parts[-3:-1]), file))
+            filed = files["test" if int(file.stem[-2:]) > 15 else "train"]
+            filed.setdefault(("/".join(file.parts[-3:-1]), file.parent), []).append(file.name)
     return dataclasses.replace(source_of_files(folder.parent, files), name="omniglot")
 
 

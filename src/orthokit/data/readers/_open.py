@@ -13,7 +13,7 @@ from orthokit.data.readers._labelled import read_download, read_listed
 from orthokit.data.readers._named import NAMES, read_named
 from orthokit.data.readers._source import Source
 from orthokit.data.readers.files import Request, is_archive
-from orthokit.data.readers.tables import is_table
+from orthokit.data.readers.tables import is_table, is_workbook
 
 Data = str | PathLike[str] | tuple[Any, Any] | Dataset[Any] | Source
 
@@ -27,15 +27,17 @@ def open_source(
     images: str | None = None,
     split_column: str | None = None,
     exclude: str | None = None,
+    group: str | None = None,
 ) -> Source:
     """Open a named set, a folder, an archive, a table, an ``.npz`` file, an ``(x, y)`` pair or a ``Dataset``.
 
     The options settle how a folder, an archive or a table is read, where that is in doubt. ``labels`` is
     ``folders``, ``subfolders``, ``filenames`` or a column. ``images`` is a folder or a column.
-    ``split_column`` is a column or ``none``. ``exclude`` is patterns with commas between them.
+    ``split_column`` and ``group`` are a column or ``none``. ``exclude`` is patterns with commas between them.
     """
     if isinstance(data, str | PathLike) and not (isinstance(data, str) and data in NAMES):
-        path, request = Path(data).expanduser(), Request(fspath(data), labels, images, split_column, exclude)
+        path = Path(data).expanduser()
+        request = Request(fspath(data), labels, images, split_column, exclude, group)
         if not path.exists():
             raise InputError(
                 f"{data} does not exist. Give {_FORMS}, an .npz file, or one of: {', '.join(NAMES)}."
@@ -46,11 +48,14 @@ def open_source(
             raise InputError(f"{data} is not a regular file.")
         if is_table(path.name):
             return read_listed(path, request)
+        if is_workbook(path.name):
+            raise InputError(f'{data} is a workbook, which is not read. Save it as "CSV UTF-8".')
         if path.suffix.lower() != ".npz":
             raise InputError(f"{data} is neither {_FORMS}, nor an .npz file.")
-    if labels or images or split_column or exclude:
+    if labels or images or split_column or exclude or group:
         raise InputError(
-            "--labels, --images, --split-column and --exclude apply only to a folder, an archive or a table."
+            "--labels, --images, --split-column, --exclude and --group apply only to a folder, an archive "
+            "or a table."
         )
     if isinstance(data, Source):
         return data

@@ -14,6 +14,9 @@ from orthokit._core.errors import InputError
 from orthokit._core.limits import MOST_CLASSES
 from orthokit.data.images import Images
 
+Filed = dict[tuple[str, Path], list[str]]
+"""The names of the files that each class has in each folder."""
+
 
 @dataclass(frozen=True)
 class Part:
@@ -44,6 +47,8 @@ class Source:
     """The folder or table that lists its files."""
     reading: str = ""
     """One line that says how the data was read."""
+    group_column: str = ""
+    """How a message names the column that gave the groups."""
 
     def spelt_as(self, known: Sequence[str]) -> "Source":
         """Return the source with each class that differs from a known one only in case under that name."""
@@ -62,34 +67,29 @@ class Source:
 
 def source_of_files(
     place: Path,
-    files: dict[str, list[tuple[str, Path]]],
+    files: dict[str, Filed],
     skipped: Sequence[Path] = (),
     groups: dict[Path, str] | None = None,
 ) -> Source:
-    """Return a source from each split's ``(class, file)`` pairs. The order of the pairs has no effect."""
-    # macOS writes accents as separate characters, and a class must keep its name across systems.
-    files = {
-        split: sorted(((unicodedata.normalize("NFC", name), path) for name, path in pairs), key=_order)
-        for split, pairs in files.items()
-    }
-    classes = sorted({name for pairs in files.values() for name, _ in pairs})
+    """Return a source from each split's files. Their order has no effect."""
+    classes = sorted({composed(label) for filed in files.values() for label, _ in filed})
     index = {name: number for number, name in enumerate(classes)}
-    parts = {
-        split: Part(
-            [path for _, path in pairs],
-            np.array([index[name] for name, _ in pairs]),
-            np.array([groups[path] for _, path in pairs]) if groups else None,
-        )
-        for split, pairs in files.items()
-    }
+    parts = {}
+    for split, filed in files.items():
+        # As a walk meets them: a folder's own files come before those of its folders.
+        ordered: dict[tuple[int, Path], list[str]] = {}
+        for label, folder in sorted(filed, key=lambda pair: (index[composed(pair[0])], pair[1].parts)):
+            ordered.setdefault((index[composed(label)], folder), []).extend(filed[label, folder])
+        images = [folder / name for (_, folder), names in ordered.items() for name in sorted(names)]
+        labels = np.repeat([number for number, _ in ordered], [len(names) for names in ordered.values()])
+        parts[split] = Part(images, labels, np.array([groups[path] for path in images]) if groups else None)
     place = place.resolve()
     return Source(place.name if place.is_dir() else place.stem, classes, parts, skipped=skipped, place=place)
 
 
-def _order(pair: tuple[str, Path]) -> tuple[str, tuple[str, ...], str]:
-    """As a walk meets them: a folder's own files come before those of its folders."""
-    name, path = pair
-    return name, path.parts[:-1], path.name
+def composed(name: str) -> str:
+    """Return a name with whole accents, so that a class keeps it on macOS, which writes them apart."""
+    return unicodedata.normalize("NFC", name)
 
 
 def cut(labels: NDArray[Any], share: float) -> tuple[NDArray[np.intp], NDArray[np.intp]]:

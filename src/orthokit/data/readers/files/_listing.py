@@ -36,10 +36,13 @@ class Listing:
 
     def path(self, file: File) -> Path:
         """Return a file's place on disk."""
-        key, name = file
+        return self.folder(file[0]) / file[1]
+
+    def folder(self, key: Key) -> Path:
+        """Return a folder's place on disk."""
         if key not in self.places:
             self.places[key] = self.root.joinpath(*key)
-        return self.places[key] / name
+        return self.places[key]
 
     def add(self, folder: Path, key: Key = (), ancestors: tuple[Path, ...] = ()) -> None:
         """Walk a folder, without hidden files and litter."""

@@ -36,6 +36,7 @@ class Request:
     images: str | None = None
     split_column: str | None = None
     exclude: str | None = None
+    group: str | None = None
 
     @property
     def labels_on_paths(self) -> bool:

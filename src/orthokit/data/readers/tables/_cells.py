@@ -37,6 +37,11 @@ def is_table(name: str) -> bool:
     return name.lower().endswith((".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".json"))
 
 
+def is_workbook(name: str) -> bool:
+    """Return whether a file is a spreadsheet program's own, and not the lock that Excel puts beside one."""
+    return name.lower().endswith((".xlsx", ".xlsm", ".xls", ".ods", ".numbers")) and not name.startswith("~$")
+
+
 def read_grid(path: Path, usual_titles: Titles, evidence: Evidence) -> Grid | None:
     """Return a file's rows, or None if its start has neither a known header nor the name of an image."""
     with path.open(encoding="utf-8-sig", errors="replace") as file:

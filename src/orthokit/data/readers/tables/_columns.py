@@ -16,6 +16,7 @@ from orthokit.data.readers.files import (
     words,
 )
 from orthokit.data.readers.tables._cells import Evidence, Grid
+from orthokit.data.readers.tables._groups import group_rank, groups_in, is_group_title, looks_like_ids
 
 # Each column's usual titles, in groups: a title from an earlier group wins.
 _TITLES = {
@@ -31,7 +32,11 @@ _TITLES = {
         ("classid", "labelid", "categoryid"),
     ),
     "split": (("split", "subset", "set"),),
-    "group": (("group",), ("groupid", "patient", "patientid", "subjectid"), ("video", "videoid")),
+}
+_SURE_LABELS = 2  # A title from these first groups is taken even beside a rival.
+_CLASS_WORDS = {
+    *("label", "labels", "class", "classes", "category", "target", "species", "breed"),
+    *("diagnosis", "dx", "finding", "findings", "disease", "pathology"),
 }
 _BOOKKEEPING = {"annotator", "width", "height", "xmin", "xmax", "ymin", "ymax", "at", "date", "time", "url"}
 _FOLDS = {"fold", "kfold", "partition", "phase"}
@@ -46,10 +51,12 @@ def usual_titles(cells: list[str]) -> int:
     return 0 if not _titled(cells, "path") else 2 if _titled(cells, "label") else 1
 
 
-def _titled(cells: Sequence[str], role: str) -> list[int]:
+def _titled(cells: Sequence[str], role: str, tiers: int | None = None) -> list[int]:
     last = (re.sub(r"^.*\.(?=\w{3})", "", cell).casefold() for cell in cells)
     titles = [re.sub(r"[\W_]|s$", "", title.replace("class", "class_")) for title in last]
-    groups = ([index for index, title in enumerate(titles) if title in group] for group in _TITLES[role])
+    groups = (
+        [index for index, title in enumerate(titles) if title in group] for group in _TITLES[role][:tiers]
+    )
     return next(filter(None, groups), [])
 
 
@@ -137,11 +144,33 @@ class Columns:
             return marked if truth(cell) else "test" if marked == "train" else "train"
         return split_in(cell)
 
-    @cached_property
-    def group(self) -> int | None:
-        """The column whose equal values must stay on one side of a cut."""
-        found = [column for column in _titled(self.titles, "group") if column != self.path]
-        return found[0] if found and self.named(self.request.labels) != found[0] else None
+    def group(self, labels: list[int]) -> int | None:
+        """Return the column whose equal values must stay on one side of a cut."""
+        if self.request.group:
+            return None if self.request.group == "none" else self.named(self.request.group)
+        free = (column for column in self._all if column not in (self.path, self.split, *labels))
+        ranks = {c: rank for c in free if (rank := group_rank(self.titles[c], self.values(c)))}
+        return min(ranks, key=ranks.__getitem__, default=None)
+
+    def unused_groups(self, labels: list[int], group: int | None) -> list[int]:
+        """Return the columns that look like groups, and that a cut could part."""
+        if self.request.group:
+            return []
+        used = [] if group is None else groups_in(self.values(group))
+
+        def is_parted(column: int) -> bool:
+            pairs = {pair for pair in zip(groups_in(self.values(column)), used, strict=False) if pair[0]}
+            return not used or len(pairs) > len(dict(pairs))
+
+        return [
+            c
+            for c in self._all
+            if c not in (self.path, self.split, group, *labels)
+            and not self._is_noted(c)
+            and looks_like_ids(self.titles[c], self.values(c))
+            and not any(self._same_classes(c, label) for label in labels)
+            and is_parted(c)
+        ]
 
     @property
     def folds(self) -> list[int]:
@@ -157,12 +186,21 @@ class Columns:
             return found if len(found) == len(parts) else []
         titled = [column for column in _titled(self.titles, "label") if column not in (self.path, self.split)]
         if titled:
-            self._only(titled, "hold the classes", "labels")
+            is_sure = titled[0] in _titled(self.titles, "label", _SURE_LABELS)
+            self._only(titled if is_sure else titled + self.rivals(titled), "hold the classes", "labels")
             return titled
         if self._one_hot and set(self.candidates) <= set(self._one_hot):
             return self._one_hot
         rivals = [column for column in self._free if not self._is_numeric(column)] if self._free[1:] else []
         return [c for c in rivals if all(value in folders() for value in set(self.values(c)))][:1]
+
+    def rivals(self, labels: list[int]) -> list[int]:
+        """Return the columns that are titled as classes too, and that give other ones."""
+        if self.request.labels or len(labels) != 1:
+            return []
+        said = {c: [w for w in words(self.titles[c]) if w not in ("id", "name")] for c in self._free}
+        titled = [c for c in self._free if c not in labels and _CLASS_WORDS.intersection(said[c][-1:])]
+        return [c for c in titled if c in self.candidates and not self._same_classes(c, labels[0])]
 
     def guessed_labels(self) -> list[int]:
         """Return the one column whose values could be classes, if there is one."""
@@ -183,19 +221,26 @@ class Columns:
         found = []
         for column in self._free:
             values = [value for value in self.values(column) if value]
-            title = words(self.titles[column])
-            is_noted = _BOOKKEEPING.intersection(title[-1:]) or _FOLDS.intersection(title)
             if (
                 1 < len(set(values)) <= max(2, len(values) // 2)
                 and 2 * len(values) > len(self._rows)
-                and not is_noted
+                and not self._is_noted(column)
             ):
                 found.append(column)
         return found
 
     @cached_property
     def _free(self) -> list[int]:
-        return [column for column in self._all if column not in (self.path, self.split, self.group)]
+        taken = (
+            self.path,
+            self.split,
+            None if self.request.group == "none" else self.named(self.request.group),
+        )
+        return [c for c in self._all if c not in taken and not is_group_title(self.titles[c])]
+
+    def _is_noted(self, column: int) -> bool:
+        title = words(self.titles[column])
+        return bool(_BOOKKEEPING.intersection(title[-1:]) or _FOLDS.intersection(title))
 
     @cached_property
     def _binary(self) -> list[int]:

@@ -49,17 +49,23 @@ class Locator:
         names = [other for other in (name, _UPLOAD_PREFIX.sub("", name)) if other != cell.rpartition("/")[2]]
         return next(filter(None, (self._search(other, home, loose=True) for other in names)), [])
 
-    def narrow(self, files: list[File], home: Key, split: str | None, label: str | None) -> list[File]:
-        """Choose among files of one name by what else is known of the row."""
+    def narrow(self, files: list[File], home: Key, split: str | None) -> dict[str | None, list[File]]:
+        """Choose among files of one name, for each label that names a folder of theirs. None is any other."""
         tests: tuple[Callable[[File], bool], ...] = (
             lambda file: file not in self._aside,
             lambda file: file[0][: len(home)] == home,
             lambda file: (split or "train") in map(split_in, file[0]),
-            lambda file: label in file[0],
         )
         for test in tests:
             if len(files) > 1:
                 files = list(filter(test, files)) or files
+        by_label: dict[str | None, list[File]] = {None: files}
+        for file in files:
+            for name in set(file[0]):
+                by_label.setdefault(name, []).append(file)
+        return {label: self._without_copies(found) for label, found in by_label.items()}
+
+    def _without_copies(self, files: list[File]) -> list[File]:
         if len(files) < 2:
             return files
         keys = tuple(key for key, _ in files)

@@ -1,9 +1,12 @@
 """What a table says of each image that it names."""
 
 import re
+import shlex
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache
+from os.path import commonprefix
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,9 +25,11 @@ from orthokit.data.readers.files import (
 )
 from orthokit.data.readers.tables._cells import Grid, read_grid
 from orthokit.data.readers.tables._columns import Columns, truth, usual_titles
+from orthokit.data.readers.tables._groups import groups_in, looks_merged
 from orthokit.data.readers.tables._locator import Locator
 
 _PROBLEMS_SHOWN = 20
+_NO_IMAGE = "there is no image"
 _CONTROL = re.compile(r"[\0-\x1f]")
 _SEVERAL = re.compile(r"""(\{"\w+": ?)?\[\s*["'].*["']\s*,\s*["'].*\]\}?""")
 
@@ -52,6 +57,8 @@ class Table:
     """Whether those columns are known to be labels, and are not just the only ones that could be."""
     has_splits: bool = False
     """Whether a column gives the splits, and not just the table's name."""
+    group_column: str = ""
+    """How a message names the column of groups."""
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -81,6 +88,8 @@ def read_table(path: Path, locator: Locator, request: Request) -> Table:
     if columns and columns.path is not None:
         if request.split_column not in (None, "none") and columns.split is None:
             raise columns.missing(request.split_column or "")
+        if request.group not in (None, "none") and columns.group([]) is None:
+            raise columns.missing(request.group or "")
         if request.labels_on_paths:
             return reader.read(columns, [])
         labels = columns.certain_labels(reader.folder_names)
@@ -106,6 +115,9 @@ class TableReader:
         named = None if given or request.split_column == "none" else split_in(file[1])
         self.named_split = None if named == "unlabelled" else named
         self.folder_names = cache(lambda: {part for key in locator.listing.images for part in key})
+        self._namesakes: dict[tuple[str, str | None], dict[str | None, list[File]]] = {}
+        self._label_counts: Counter[str] = Counter()
+        self._usual_folder = self.home
         evidence = cache(self._evidence)
         grid = read_grid(path, usual_titles, evidence)
         self.grid = grid or Grid([], [])
@@ -124,9 +136,14 @@ class TableReader:
         cells = columns.sample(columns.path)
         # Where some paths are right, a file of the same name elsewhere is no stand-in for a missing one.
         self._loose = not any(self.locator.find(cell, self.home) for cell in cells)
-        problems = list(self._read_rows(columns, labels))
+        folders = [key for cell in cells for key, _ in self._find(cell)[:1]]
+        self._usual_folder = tuple(commonprefix(folders)) or self.home  # noqa: RUF071, they are tuples
+        self._label_counts.update(columns.values(labels[0]) if len(labels) == 1 else ())
+        group = columns.group(labels)
+        problems = list(self._read_rows(columns, labels, group))
         is_absent = not any(self._find(cell) for cell in columns.values(columns.path))
-        if is_absent and (not problems or len(problems) > _PROBLEMS_SHOWN):
+        are_missing = len(problems) < len(self.grid.lines) and all(_NO_IMAGE in text for text in problems)
+        if is_absent and (are_missing or len(problems) > _PROBLEMS_SHOWN):
             self.locator.listing.check_formats()
             names = "".join(f"\n  {cell}: No such file" for cell in cells[:3])
             raise InputError(
@@ -141,19 +158,28 @@ class TableReader:
             if any("the split is" in problem for problem in problems):
                 ways_round["With no split column"] = {"split_column": "none"}
             raise Doubt("\n  ".join(lines), {}, ways_round)
-        self._describe(columns, labels)
+        if group is not None and looks_merged(columns.values(group)):
+            raise Doubt(
+                f"Column {columns.shown(group)} of {self.path} seems to name each group only on the first of "
+                "its rows, as a spreadsheet saves merged cells, so a group's images could land in different "
+                "splits. Unmerge the cells, and fill each value down.",
+                {},
+                {"With no groups": {"group": "none"}},
+            )
+        self._describe(columns, labels, group)
         return self.table
 
     def _find(self, cell: str) -> list[File]:
         return self.locator.find(cell, self.home, loose=self._loose) or self.locator.uploaded(cell, self.home)
 
-    def _read_rows(self, columns: Columns, labels: list[int]) -> Iterator[str]:
+    def _read_rows(self, columns: Columns, labels: list[int], group: int | None) -> Iterator[str]:
         """Add the good rows to the table, and yield what is wrong with each of the others."""
         seen: dict[tuple[str | None, File], tuple[int, str]] = {}
         spellings: dict[str, tuple[int, str]] = {}
-        for line, cells in self.grid.lines:
+        groups = [None] * len(self.grid.lines) if group is None else groups_in(columns.values(group))
+        for (line, cells), name in zip(self.grid.lines, groups, strict=True):
             try:
-                row = self._row(cells, columns, labels)
+                row = self._row(cells, columns, labels, name)
             except _BadRow as problem:
                 yield f"line {line}: {problem}"
                 continue
@@ -168,20 +194,29 @@ class TableReader:
             if other != label:
                 yield f"line {line}: {label!r} is nearly {other!r} of line {earlier}; spell them alike"
 
-    def _describe(self, columns: Columns, labels: list[int]) -> None:
+    def _describe(self, columns: Columns, labels: list[int], group: int | None) -> None:
         table = self.table
         table.has_splits = columns.split is not None
         if labels:
             table.origin = f"column {columns.shown(labels[0])}" if len(labels) == 1 else "the one-hot columns"
             table.option = ",".join(map(columns.option, labels))
-        for role, column in (("splits", columns.split), ("groups", columns.group)):
+        table.group_column = "" if group is None else columns.shown(group)
+        for role, column in (("splits", columns.split), ("groups", group)):
             if column is not None and column not in labels:
                 table.notes.append(f"{role} from column {columns.shown(column)}")
+        for role, flag, unused in (
+            ("classes", "--labels", columns.rivals(labels)),
+            ("groups", "--group", columns.unused_groups(labels, group)),
+        ):
+            table.notes += [
+                f"if column {columns.shown(c)} holds the {role}, use {flag} {shlex.quote(columns.option(c))}"
+                for c in unused[:3]
+            ]
         table.notes += [
             f"column {columns.shown(c)} is not read as a split" for c in columns.folds if c not in labels
         ]
 
-    def _row(self, cells: list[str], columns: Columns, labels: list[int]) -> Row:
+    def _row(self, cells: list[str], columns: Columns, labels: list[int], group: str | None) -> Row:
         if len(cells) > len(columns.titles):
             raise _BadRow(
                 f"more cells than columns; put quotation marks round any with {self.grid.delimiter!r}"
@@ -208,14 +243,20 @@ class TableReader:
                 if label or not labels:
                     raise _BadRow(f"the split is {text!r}, and not train, val or test")
                 split = None
-        group = None if columns.group is None or columns.group in labels else cells[columns.group]
-        return Row(
-            self._file(cell, split, label), label, split, None if not group or is_missing(group) else group
-        )
+        return Row(self._file(cell, split, label), label, split, group)
+
+    def _files(self, cell: str, split: str | None, label: str | None) -> list[File]:
+        """A name that is in every class folder is on as many rows, and is looked into only once."""
+        if (cell, split) not in self._namesakes:
+            if len(files := self._find(cell)) < 2:
+                return files
+            self._namesakes[cell, split] = self.locator.narrow(files, self.home, split)
+        by_label = self._namesakes[cell, split]
+        return by_label.get(label, by_label[None])
 
     def _file(self, cell: str, split: str | None, label: str | None) -> File:
-        files = self.locator.narrow(self._find(cell), self.home, split, label)
-        if len(folders := dict.fromkeys(key for key, _ in files)) > 1 and (self.given or label):
+        files = self._files(cell, split, label)
+        if (self.given or label) and len(folders := dict.fromkeys(key for key, _ in files)) > 1:
             raise Doubt(
                 f"{cell}, which {self.path.name} lists, is in more than one folder.",
                 {f"Those in {_shown(key)}": {"images": self._option(key)} for key in list(folders)[:5]},
@@ -224,13 +265,13 @@ class TableReader:
             raise _BadRow(f"{cell} could be {' or '.join(name for _, name in files[:5])}")
         if files:
             return files[0]
-        # A missing file is named later, with the unreadable ones, if it looks like an image at all.
+        # A missing file is named later, with the unreadable ones. A total or a remark has a label of its own.
         parts = Path(cell.replace("\\", "/")).parts
-        if not is_image_name(cell):
-            raise _BadRow(f"there is no image {cell!r} in {self.locator.root}")
         if not self.given:  # A table that came with a download cannot point to files outside it.
             parts = tuple(part for part in parts if part != ".." and not Path(part).anchor)
-        return (*self.home, *parts[:-1]), parts[-1]
+        if not parts or (not is_image_name(cell) and self._label_counts[label or ""] == 1):
+            raise _BadRow(f"{_NO_IMAGE} {cell!r} in {self.locator.root}")
+        return (*self.home, *parts[:-1]) if parts[1:] else self._usual_folder, parts[-1]
 
     def _option(self, key: Key) -> str:
         return str(self.locator.root.joinpath(*key).absolute()) if self.given else _shown(key)

@@ -34,7 +34,7 @@ def find_tables(locator: Locator, request: Request, aside: Collection[File]) -> 
                 labels = [] if _is_within_one_class(reader, columns) else columns.guessed_labels()
             if len(labels) == 1 and _is_placeholder(reader, columns.values(labels[0])):
                 labels = []
-            if labels or columns.split is not None or columns.group is not None or reader.named_split:
+            if labels or columns.split is not None or columns.group([]) is not None or reader.named_split:
                 table = reader.read(columns, labels)
                 table.certain = bool(certain)
                 table.rows = [r for r in table.rows if r.file not in aside and not request.excludes(r.file)]
@@ -120,6 +120,8 @@ def _check_options(
         raise InputError(f"--labels {request.labels} is not folders, subfolders or filenames, nor {where}.")
     if request.split_column not in (None, "none") and all(columns.split is None for _, columns, _ in found):
         raise InputError(f"--split-column {request.split_column} is not {where}.")
+    if request.group not in (None, "none") and all(columns.group([]) is None for _, columns, _ in found):
+        raise InputError(f"--group {request.group} is not {where}.")
     is_column = any(columns.named(request.images) is not None for _, columns, _ in found)
     if request.images and not is_column and locator.listing.folder_named(request.images) is None:
         raise InputError(f"--images {request.images} is neither a folder nor {where}.")

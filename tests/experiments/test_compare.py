@@ -157,7 +157,7 @@ def test_the_baseline_stays_best_unless_it_is_beaten_beyond_noise(gained, leader
 def test_runs_are_cut_to_fit_and_the_default_budget_stretches(fixed, epoch, minutes, options, search_runs):
     plan = make_plan(open_source("digits"), ok.Options(), World(torch.device("cpu")))
     costs, arms = _budget._Costs(fixed, epoch / len(plan.data.train), 0), {"baseline": {}, "other": {}}
-    with mock.patch.object(_budget, "_pilot", return_value=costs):
+    with mock.patch.multiple(_budget, _pilot=lambda *_: costs, _glance=lambda _: costs):
         budget = _budget.fit_budget(plan, ok.Options(), arms, 5, minutes, time.perf_counter())
     assert (budget["options"], budget["search_runs"]) == (options, search_runs)
 
@@ -166,8 +166,8 @@ def test_seeds_after_the_second_yield_to_the_deadline():
     assert [len(list(_trials._in_time(range(5), time.perf_counter() + left))) for left in (-1, 99)] == [2, 5]
 
 
-def test_an_impossible_budget_is_refused_before_any_other_arm_is_tried(tmp_path):
+def test_an_impossible_budget_is_refused_before_any_training(tmp_path):
     with mock.patch.object(_budget, "_pilot", side_effect=_budget._pilot) as pilot:  # noqa: SIM117
         with pytest.raises(ok.InputError, match="Raise --minutes"):
             ok.compare("digits", out=tmp_path, minutes=1e-3, **QUICK)
-    assert (pilot.call_count, list(tmp_path.iterdir())) == (1, [])
+    assert (pilot.call_count, list(tmp_path.iterdir())) == (0, [])

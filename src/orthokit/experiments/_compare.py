@@ -91,7 +91,10 @@ def compare(data: Data, *, seeds: int = 5, minutes: float | None = None, **optio
         if "share" in fitted:
             plan = make_plan(source, dataclasses.replace(planned, **fitted), world, user, legacy=plan.legacy)
         plan = plan.with_options(epochs=fitted["epochs"])
-        deadline = start + 60 * (minutes or math.inf)
+        for name, size in budget.get("scored", {}).items():
+            split = getattr(plan.data, name)
+            plan = plan.with_data(**{name: split.share(size / len(split))})
+        deadline = start + 60 * (minutes or math.inf) - budget.get("last_run", 0)
         try:
             results, best, seeds = run_arms(
                 plan, arms, budget["search_runs"], seeds, cache, deadline=deadline, progress=chosen.progress

@@ -68,7 +68,7 @@ def export_model(
         raise InputError(f"torch.export cannot trace your network: {reason}") from error
     for node in (
         node for part in program.graph_module.modules() if hasattr(part, "graph") for node in part.graph.nodes
-    ):  # type: ignore[union-attr]
+    ):
         node.meta.pop("stack_trace", None)  # It names folders of this machine, and the file will travel.
     present = {"probabilities": True, "unknown": detector is not None, "radius": spec.certify is not None}
     fields = {"classes": spec.classes, "input": input_description(pixels)}

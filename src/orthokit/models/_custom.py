@@ -60,8 +60,9 @@ def custom_entry(model: nn.Module) -> tuple[ZooEntry, int | None]:
 
     Only one with parts from timm, torchvision or transformers is known to want a size and a mean.
     """
-    config = next((part.pretrained_cfg for part in model.modules() if hasattr(part, "pretrained_cfg")), {})
-    assert isinstance(config, dict)
+    config: Any = next(
+        (part.pretrained_cfg for part in model.modules() if hasattr(part, "pretrained_cfg")), {}
+    )
     published = any(type(part).__module__.startswith(_PUBLISHERS) for part in model.modules())
     mean, std = IMAGENET if published else ((), ())
     side, fixed_side = config.get("input_size", [224])[-1], config.get("fixed_input_size", False)

@@ -69,7 +69,7 @@ class Muon(Optimizer):
             params = [group for group in parameter_groups(params, weight_decay) if group["params"]]
         super().__init__(params, defaults)
 
-    def add_param_group(self, param_group: dict[str, Any]) -> None:  # type: ignore[override]
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
         # torch's wrapper keeps the compiler out by importing it, which takes longer than a small run.
         inspect.unwrap(Optimizer.add_param_group)(self, param_group)
 

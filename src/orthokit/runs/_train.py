@@ -71,7 +71,8 @@ def train_source(
 def _finish(
     folder: Path, state: State, plan: Plan, options: Options, preface: Preface | None
 ) -> dict[str, Any]:
-    announce(plan)
+    if preface is None:  # A comparison has given the warnings already.
+        announce(plan)
     world = plan.world
     checkpointer = Checkpointer(state, folder / CHECKPOINT if world.is_primary else None, options.save_every)
     checkpointer.begin()

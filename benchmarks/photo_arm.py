@@ -27,14 +27,20 @@ def with_orthokit(split, files, run, epochs):
 
 
 def with_fastai(split, files, run, epochs):
-    from fastai.vision.all import ImageDataLoaders, Resize, aug_transforms, set_seed, vision_learner
+    import fastai.vision.all as fastai
 
-    set_seed(0)
-    # Its default batch of 64 is more than the smallest sets hold. Every training photo is learnt from.
-    data = ImageDataLoaders.from_folder(
-        split / "train", valid_pct=0, item_tfms=Resize(224), batch_tfms=aug_transforms(), bs=16, num_workers=0
+    fastai.set_seed(0)
+    block = fastai.DataBlock(
+        (fastai.ImageBlock, fastai.CategoryBlock),
+        get_items=fastai.get_image_files,
+        get_y=fastai.parent_label,
+        splitter=fastai.IndexSplitter([]),  # Every training photo is learnt from.
+        item_tfms=fastai.Resize(224),
+        batch_tfms=fastai.aug_transforms(),
     )
-    learner = vision_learner(data, "resnet50.a1_in1k", path=run)
+    # Its default batch of 64 is more than the smallest sets hold. Under 16, one thread has slower kernels.
+    data = block.dataloaders(split / "train", bs=16, num_workers=0)
+    learner = fastai.vision_learner(data, "resnet50.a1_in1k", path=run)
     with learner.no_bar():
         learner.fine_tune(epochs or 8)
         began = time.process_time()

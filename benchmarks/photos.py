@@ -36,7 +36,7 @@ def labelled(sets, name):
     return [(file, file.parent.name) for file in root.glob(pattern)]
 
 
-def split(sets, name, seed=0):
+def split(sets, name, seed=0, most=SHOTS[-1]):
     """Return the training and the test files of each class, shuffled. Of identical files, one is kept."""
     classes = defaultdict(dict)
     for file, label in sorted(labelled(sets, name)):
@@ -46,8 +46,22 @@ def split(sets, name, seed=0):
         files = [by_hash[key] for key in sorted(by_hash)]
         spare = len(files) - max(SHOTS) if name == "elpv" else len(files)
         count = min(TEST_PHOTOS[name], spare)
-        test[label], train[label] = files[:count], files[count : count + max(SHOTS)]
+        test[label], train[label] = files[:count], files[count:][:most]
     return train, test
+
+
+def link(folder, files):
+    """Make class folders from a mapping of each class to its files, and return their parent."""
+    for label, own in files.items():
+        (folder / label).mkdir(parents=True)
+        for number, file in enumerate(own):
+            (folder / label / f"{folder.name}_{number:03}_{file.name}").symlink_to(file.resolve())
+    return folder
+
+
+def class_files(folder):
+    """Return the files of each class folder."""
+    return {place.name: sorted(place.iterdir()) for place in sorted(folder.iterdir())}
 
 
 def write_splits(sets, out, seed=0):
@@ -55,13 +69,9 @@ def write_splits(sets, out, seed=0):
     for name in TEST_PHOTOS:
         train, test = split(sets, name, seed)
         for shots in SHOTS:
-            if min(map(len, train.values())) < shots:
-                continue
-            for label in train:
-                for part, files in ("train", train[label][:shots]), ("test", test[label]):
-                    (folder := out / f"{name}-{shots}" / part / label).mkdir(parents=True)
-                    for number, file in enumerate(files):
-                        (folder / f"{part}_{number:03}_{file.name}").symlink_to(file.resolve())
+            if min(map(len, train.values())) >= shots:
+                link(out / f"{name}-{shots}/train", {label: own[:shots] for label, own in train.items()})
+                link(out / f"{name}-{shots}/test", test)
 
 
 def write_photos(folder, count, size=(500, 375)):

@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 from photos import class_files, link
-from timing import hardware, header, medians, row
+from timing import hardware, header, row
 
 import orthokit as ok
 

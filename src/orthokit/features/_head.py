@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.linalg import cholesky, solve, solve_triangular
+from torch.linalg import cholesky, qr, solve, solve_triangular
 
 from orthokit._core.errors import InputError
 from orthokit.features._temperature import fit_temperature
@@ -13,7 +13,7 @@ from orthokit.features._temperature import fit_temperature
 # eigendecomposition, and leaves no choice to leak into the held-out scores.
 _ALPHA = 0.5
 _VARIANCE_FLOOR = 0.01  # Of the mean variance, so that a feature that is nearly constant is not blown up.
-_BLOCK = 384
+_BLOCK, _FEW = 384, 3
 
 
 class HeadFit(NamedTuple):
@@ -57,9 +57,13 @@ def fit_linear_head(
         raise InputError("The classifier's input is the same for every image, so it cannot be fitted.")
     scale = (variance + _VARIANCE_FLOOR * variance.mean()).rsqrt()
     rows *= scale
+    span = None
+    if _FEW * len(rows) < rows.shape[1]:  # The weights lie in the rows' span, where the fit is cheaper.
+        span, triangle = qr(rows.T)
+        rows = triangle.T
 
     factor = _factor(rows, _ALPHA * (variance * scale.square()).sum().item())
-    moments = rows.new_zeros(len(counts), len(mean)).index_add_(0, labels, rows * roots)
+    moments = rows.new_zeros(len(counts), rows.shape[1]).index_add_(0, labels, rows * roots)
     weight = solve_triangular(factor.T, solve_triangular(factor, moments.T, upper=False), upper=True).T
     targets = torch.zeros(len(labels), len(counts)).scatter_(1, labels[:, None], 1)
     residuals = (targets - prior).mul_(roots).addmm_(rows, weight.T, alpha=-1)
@@ -70,7 +74,7 @@ def fit_linear_head(
     # Nothing can predict a class that lies in one fold, so its images say nothing of the temperature.
     spread = (folds * len(counts) + labels).unique().remainder(len(counts)).bincount()[labels] > 1
     temperature = fit_temperature(held_out[spread], labels[spread], weights[spread])
-    weight = (weight * scale).contiguous()
+    weight = ((weight if span is None else weight @ span.T) * scale).contiguous()
     return HeadFit(weight, prior - weight @ mean, temperature, held_out)
 
 

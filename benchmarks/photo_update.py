@@ -3,6 +3,9 @@
 import argparse
 import tempfile
 from pathlib import Path
+from statistics import median
+from time import process_time
+from timeit import timeit
 
 from photos import class_files, link
 from timing import hardware, header, row
@@ -23,9 +26,9 @@ def add_a_class(split, scratch):
         "update, no report": lambda: ok.update(run, data, out=scratch / "added", report=False, **QUIET),
         "update": lambda: ok.update(run, data, out=scratch / "added", **QUIET),
     }
-    times = medians(jobs, rounds=3, warm_up=1)
-    header("Adding a class, ms", *times)
-    row(split.name, *times.values())
+    rounds = [[timeit(job, timer=process_time, number=1) for job in jobs.values()] for _ in range(4)]
+    header("Adding a class, CPU seconds", *jobs)
+    row(split.name, *map(median, zip(*rounds[1:], strict=True)))
 
 
 def ten_updates(split, scratch):

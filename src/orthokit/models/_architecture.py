@@ -13,6 +13,7 @@ from orthokit._core.limits import LARGEST_SIDE, MOST_CLASSES
 from orthokit.heads import head_kind
 from orthokit.models._certified import CERTIFIED, certified_network
 from orthokit.models._custom import CUSTOM, Factory
+from orthokit.models._dinov2 import DinoV2
 from orthokit.models._networks import NETWORKS, Shape
 from orthokit.models._zoo import zoo_model
 from orthokit.operators import scores_of
@@ -72,6 +73,8 @@ def build(
         return zoo_model(name, architecture.stages, pretrained=pretrained, size=(height, width))
 
     bodies, example = [body() for _ in range(architecture.members)], torch.zeros(2, channels, height, width)
+    if isinstance(bodies[0], DinoV2) and architecture.head == "linear" and len(bodies) == 1:
+        return bodies[0].reset_classifier(classes)
     try:
         with torch.no_grad(), in_mode(bodies[0], training=False):
             output = bodies[0](example[:1])

@@ -72,6 +72,11 @@ class DinoV2(nn.Module):
         if pretrained:
             self.load_state_dict(self.state_dict() | _published_weights(self.grid))
 
+    def reset_classifier(self, classes: int) -> "DinoV2":
+        """Take a new linear head. Tracing to find the old one would be most of a run's loading time."""
+        self.head = nn.Linear(self.head.in_features, classes)
+        return self
+
     def forward(self, inputs: Tensor) -> Tensor:
         stages, class_token = self._normalised_tokens(inputs)
         pools = []

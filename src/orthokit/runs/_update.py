@@ -72,7 +72,7 @@ def update(
             refuse_if_used(folder)
         if frozen:
             tensors, metadata = read_tensors(path.with_name(FEATURES))
-            earlier = Earlier(FeatureBank(metadata["classes"], **tensors), seen[0])
+            earlier = Earlier(FeatureBank(metadata["classes"], **tensors), seen[0], file.spec.heads)
             plan = _frozen_plan(file, source, Options(**{**file.options, **given}), world, user)
         else:
             plan = _training_plan(file, source, given, world, user)

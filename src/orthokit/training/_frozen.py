@@ -26,6 +26,8 @@ class Earlier(NamedTuple):
 
     bank: FeatureBank
     seen: dict[str, Tensor]
+    heads: list[str]
+    """The names of the classifiers that read those features."""
 
 
 def fit_frozen(plan: Plan, model: nn.Module | None = None, earlier: Earlier | None = None) -> TrainResult:
@@ -35,7 +37,10 @@ def fit_frozen(plan: Plan, model: nn.Module | None = None, earlier: Earlier | No
         with seeded(config.seed, world.device):
             model = build(config.spec.architecture, pretrained=True, factory=plan.user.model)
     place_(model.eval(), config.spec, world.device)
-    start, spec = time.perf_counter(), with_heads(config.spec, model)
+    start = time.perf_counter()
+    spec = (
+        dataclasses.replace(config.spec, heads=earlier.heads) if earlier else with_heads(config.spec, model)
+    )
     bank = _bank(plan, Scorer(model, spec, features=True), earlier)
     if len(bank.classes) < len(data.classes):  # Corrected labels have emptied a class.
         data = data.with_classes(bank.classes)

@@ -10,7 +10,7 @@ import torch
 from orthokit._core.errors import InputError
 from orthokit._core.isolation import seeded
 from orthokit.config.options import Options
-from orthokit.experiments._arms import SEARCH_RUNS, SLOWEST
+from orthokit.experiments._arms import BASELINE, SEARCH_RUNS, SLOWEST
 from orthokit.experiments._trials import search_folds
 from orthokit.experiments._tuning import Settings
 from orthokit.inference import Scorer, place_

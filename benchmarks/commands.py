@@ -17,8 +17,10 @@ from timing import hardware, header, process, row
 def train(source, arguments, seed):
     path = {"PYTHONPATH": str(source / "src")} if source else {}
     with tempfile.TemporaryDirectory() as run, mock.patch.dict(os.environ, path):
+        before = sum(os.times()[2:4])
         took, _, _ = process("-m", "orthokit", "train", *arguments, "--seed", seed, "--out", run)
-        return 100 * json.loads(Path(run, "metrics.json").read_text())["test_accuracy"], took
+        accuracy = json.loads(Path(run, "metrics.json").read_text())["test_accuracy"]
+    return 100 * accuracy, took, sum(os.times()[2:4]) - before
 
 
 def main():
@@ -29,7 +31,7 @@ def main():
     arguments, passed_on = parser.parse_known_args()
     print(hardware())
     sources = [None, arguments.against] if arguments.against else [None]
-    header("Seed", *["Test accuracy", "Whole process, s"] * len(sources))
+    header("Seed", *["Test accuracy", "Whole process, s", "CPU, s"] * len(sources))
     results = []
     with ExitStack() as stack:
         if arguments.busy:

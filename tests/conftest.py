@@ -1,4 +1,5 @@
 import functools
+import os
 from unittest import mock
 
 import numpy as np
@@ -12,6 +13,13 @@ from orthokit import init
 
 settings.register_profile("quick", max_examples=60, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _steady_threads():
+    """The command would otherwise fit this process's threads to the load, and so change the rounding."""
+    with mock.patch.dict(os.environ, OMP_NUM_THREADS=str(torch.get_num_threads())):
+        yield
 
 
 @pytest.fixture(autouse=True)

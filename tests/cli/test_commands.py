@@ -2,12 +2,13 @@ import csv
 import json
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import orthokit as ok
-from orthokit.cli import main
+from orthokit.cli import _threads, main
 
 
 def test_train_then_predict_in_a_new_process_agree(tmp_path, write_folder, capsys):
@@ -100,3 +101,19 @@ def test_heavy_imports_wait_until_they_are_needed(code, unwanted):
         [sys.executable, "-c", f"{code}; import sys; print(*sys.modules)"], text=True
     )
     assert not set(unwanted.split()) & set(listing.splitlines()[-1].split())
+
+
+def test_the_command_leaves_busy_cores_alone_and_takes_them_back(monkeypatch):
+    # Seconds passed, used by us and idle, on four cores: others take 3.2, then none, then too briefly.
+    times = [(0, 0, 0), (10, 5, 3), (20, 15, 33), (20.1, 15, 33), (30, 15, 33)]
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    with (
+        mock.patch.object(_threads, "_times", side_effect=times),
+        mock.patch.multiple("torch", get_num_threads=lambda: 3, set_num_threads=(chosen := mock.Mock())),
+    ):
+        budget = _threads.ThreadBudget()
+        for _ in range(3):
+            budget()
+        monkeypatch.setenv("OMP_NUM_THREADS", "3")
+        budget()
+    assert [call.args[0] for call in chosen.call_args_list] == [1, 3]

@@ -12,7 +12,7 @@ WANTED = {"head": "code", "beta": 0.5, "batch_size": 16, "flip": True}
 def options_of(*arguments):
     with mock.patch("orthokit.train", side_effect=SystemExit) as train, pytest.raises(SystemExit):
         main(["train", "digits", *map(str, arguments)])
-    return ok.Options.from_keywords(train.call_args.kwargs)
+    return ok.Options.from_keywords({k: v for k, v in train.call_args.kwargs.items() if k != "callbacks"})
 
 
 @pytest.mark.parametrize(

@@ -34,9 +34,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 def run() -> None:
     """Run the command as a process of its own, whose settings are ours to choose."""
-    # Idle threads that spin for long take the core that another busy process, and then we, must wait for.
-    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
-    os.environ.setdefault("KMP_BLOCKTIME", "1")
     gc.set_threshold(100_000)  # Importing torch makes a million objects, and no garbage.
     try:
         main()

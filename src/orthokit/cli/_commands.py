@@ -12,6 +12,7 @@ from cyclopts import App, ArgumentCollection, Parameter
 import orthokit as ok
 from orthokit._core.files import new_file, spreadsheet_text
 from orthokit._core.torchrun import launched_ranks
+from orthokit.cli._threads import ThreadBudget
 from orthokit.config.options import Options, Reading
 
 
@@ -54,7 +55,7 @@ def train(data: str, /, *, config: Path | None = None, options: Flags = None) ->
             images, a table of paths and labels, or an .npz file.
         config: A TOML file of options. Flags win over it.
     """
-    _print_run(ok.train(data, **_keywords(config, options)))
+    _print_run(ok.train(data, callbacks=_thread_callbacks(), **_keywords(config, options)))
 
 
 @app.command(sort_key=2)
@@ -129,7 +130,7 @@ def update(run: Path, data: str, /, *, config: Path | None = None, options: Flag
         data: As for train. A frozen body needs only the new images, and others some of every class.
         config: A TOML file of options. Those that would change the network are refused.
     """
-    _print_run(ok.update(run, data, **_keywords(config, options)))
+    _print_run(ok.update(run, data, callbacks=_thread_callbacks(), **_keywords(config, options)))
 
 
 @app.command(sort_key=4)
@@ -278,6 +279,13 @@ def codes(
     chosen = ok.codes.choose_family(*book.shape) if family == "auto" else family
     print(f"{classes:,} {chosen} codes of length {book.shape[1]:,}\n{ok.codes.preview(book)}")
     print(ok.codes.quality(book, sample=2000))
+
+
+def _thread_callbacks() -> list[ThreadBudget]:
+    """Fit the threads to the free cores: now, judged while torch is imported, and after each epoch."""
+    budget = ThreadBudget()
+    budget()
+    return [budget]
 
 
 def _keywords(config: Path | None, options: Any) -> dict[str, Any]:

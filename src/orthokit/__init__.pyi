@@ -16,7 +16,6 @@ from .config.options import Options as Options
 from .constraints import OrthogonalConstraint as OrthogonalConstraint
 from .constraints import orthogonalize_ as orthogonalize_
 from .constraints import spectral_norm as spectral_norm
-from .data import export_input as export_input
 from .experiments import Comparison as Comparison
 from .experiments import Difference as Difference
 from .experiments import compare as compare
@@ -32,6 +31,7 @@ from .inference import Classifier as Classifier
 from .inference import Prediction as Prediction
 from .inference import evaluate as evaluate
 from .inference import export as export
+from .inference import export_input as export_input
 from .inference import load as load
 from .inference import predict as predict
 from .inspection import inspect as inspect

@@ -13,11 +13,10 @@ from PIL import Image, ImageCms, features
 from sklearn.datasets import load_sample_image
 
 import orthokit as ok
-from orthokit import InputError
+from orthokit import InputError, export_input
 from orthokit.data import (
     PixelFormat,
     decode_splits,
-    export_input,
     input_description,
     natural_format,
     open_source,

@@ -155,3 +155,8 @@ def test_blank_frames_and_noise_are_unknown_everywhere(run, photos, tmp_path, ca
     files = [*junk.glob("*.png"), photos / "two/0.png"]
     images = ok.export_input(files, session.get_modelmeta().custom_metadata_map["input"])
     assert session.run(["unknown"], {"images": images})[0].tolist() == [True, True, False]
+    assert session.run(["unknown"], {"images": images * np.nan})[0].all()
+    one = np.dstack([np.array(Image.open(files[-1]))] * 3)
+    assert np.array_equal(
+        ok.export_input(one, session.get_modelmeta().custom_metadata_map["input"]), images[-1:]
+    )

@@ -2,6 +2,7 @@
 
 import csv
 import os
+import re
 import shutil
 from unittest import mock
 
@@ -113,12 +114,15 @@ def test_ten_updates_equal_one_joint_run(pretrained, tmp_path, write_folder, dig
     assert ok.evaluate(last, tmp_path / "all", model=model)["scored"] == "training images only"
 
 
-def test_corrected_labels_cost_no_features_and_the_old_run_stays(run, folder, pretrained, tmp_path):
+def test_corrected_labels_cost_no_features_and_the_old_run_stays(run, folder, pretrained, tmp_path, capsys):
     before = {path.name: path.read_bytes() for path in run.path.iterdir()}
     shutil.copytree(folder / "five", tmp_path / "data/cinq")
     with mock.patch.object(_frozen, "score", side_effect=AssertionError):
         new = ok.update(run, tmp_path / "data", out=tmp_path / "new", model=pretrained)
     assert (new.metrics["classes"], new.metrics["images"]["train"]) == (["eight", "three", "cinq"], 60)
+    assert re.search(
+        r"(?s)'cinq'.*dropped.*'five'.*New images: 0. Labels corrected: 20", capsys.readouterr().err
+    )
     assert ok.predict(new, folder / "five/0.png", model=pretrained)[0].label == "cinq"
     for options, message in (
         ({"out": run.path, "overwrite": True}, "never alters"),

@@ -2,6 +2,7 @@
 
 from orthokit.inference._classifier import Classifier, evaluate, export, load, predict
 from orthokit.inference._evaluation import Evaluation, class_weights
+from orthokit.inference._inputs import export_input
 from orthokit.inference._model_file import ModelFile, check_probe, load_weights_, probe_of, read_model
 from orthokit.inference._prediction import Prediction
 from orthokit.inference._run_files import (

@@ -34,7 +34,8 @@ class Classifier:
     Its methods take a path, a folder, a PIL image, a file's bytes, an array or a tensor, or a list of those.
 
     Attributes:
-        model: The network, in evaluation mode. ``normaliser`` makes its input from pixels.
+        model: The network, in evaluation mode. ``normaliser`` makes its input from ``(N, H, W, C)`` pixels,
+            0 to 255.
         classes: The class names, in the order of the model's scores.
         options: The settings that trained it, as keywords of :func:`train`.
         path: Its model file.

@@ -1,19 +1,20 @@
 """Whatever a caller has in memory or on disk, as runs of images that decode together."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
 from orthokit._core.errors import InputError
 from orthokit._core.files import log
-from orthokit.data import ImageInput, PixelFormat, list_images
+from orthokit.data import ImageInput, PixelFormat, described_format, list_images, to_pixels
 
 _One = str | PathLike[str] | bytes | bytearray | memoryview | Image.Image | NDArray[Any] | Tensor
 Inputs = _One | Iterable[_One]
@@ -33,6 +34,21 @@ def image_runs(images: Inputs, form: PixelFormat) -> list[list[ImageInput] | NDA
         items, lambda item: isinstance(item, np.ndarray) and (item.shape[1:], item.dtype)
     )
     return [_joined(list(run)) if is_array else list(run) for is_array, run in runs]
+
+
+def export_input(images: Inputs, description: str | Mapping[str, Any]) -> NDArray[np.float32]:
+    """Return images as an exported model takes them, read exactly as ``predict`` reads them.
+
+    Args:
+        images: Anything that ``predict`` takes.
+        description: The export's ``input`` metadata.
+
+    >>> export_input(Image.new("RGBA", (9, 9)), '{"shape": ["batch", 1, 1, 2], "scale": "0 to 1"}').tolist()
+    [[[[1.0, 1.0]]]]
+    """
+    form = described_format(description)
+    pixels = torch.cat([to_pixels(run, form).float() for run in image_runs(images, form)])
+    return (pixels.movedim(3, 1) / (255 if form.white else 1)).contiguous().numpy()
 
 
 def _joined(batches: list[NDArray[Any]]) -> NDArray[Any]:

@@ -92,7 +92,8 @@ class Scorer(nn.Module):
         with no_autocast(pixels.device):
             features = torch.cat([torch.stack(views).mean(0) for views in read.values()], 1)
             frames = frame_statistics(pixels / 255)
-            unknown = None if self.detector is None else self.detector(features, frames)
+            failed = logits.isnan().any(1)  # An export cannot refuse NaN.
+            unknown = None if self.detector is None else self.detector(features, frames) | failed
         return Scores(logits, features, frames, unknown, radius)
 
     @torch.no_grad()

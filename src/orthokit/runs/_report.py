@@ -76,7 +76,11 @@ def _headline(plan: Plan, result: TrainResult) -> tuple[str, list[str]]:
     if test.unknown.any():
         facts.append(f"{int(test.unknown.sum()):,} of these images are flagged as unknown.")
     facts.append(f"Training took {result.seconds:.1f} s.")
-    return verdict, [" ".join(facts), " ".join(summary(plan)), *warnings(plan, report.short_origin)]
+    return verdict, [
+        " ".join(facts),
+        " ".join(summary(plan, counts=metrics["images"]["train"] == len(plan.data.train))),
+        *warnings(plan, report.short_origin),
+    ]
 
 
 def _mistakes(plan: Plan, result: TrainResult) -> list[Picture]:

@@ -15,10 +15,10 @@ _OVERLAPS = {
 }
 
 
-def announce(plan: Plan) -> None:
-    """Print the summary, unless progress is off, and the warnings."""
+def announce(plan: Plan, *, counts: bool = True) -> None:
+    """Print the summary, with or without its counts, unless progress is off, and the warnings."""
     if plan.world.is_primary:
-        log(*(summary(plan) if plan.config.progress else []), *warnings(plan))
+        log(*(summary(plan, counts=counts) if plan.config.progress else []), *warnings(plan))
 
 
 def warnings(plan: Plan, name: Callable[[Any], str] = str) -> list[str]:
@@ -35,17 +35,17 @@ def warnings(plan: Plan, name: Callable[[Any], str] = str) -> list[str]:
     return [f"{title}: {len(items):,} ({_some(items, name)})" for title, items in findings.items() if items]
 
 
-def summary(plan: Plan) -> list[str]:
+def summary(plan: Plan, *, counts: bool = True) -> list[str]:
     """Return lines on how the data was read, the counts, the classes and, last, the recipe."""
     data, config, world, architecture = plan.data, plan.config, plan.world, plan.config.spec.architecture
-    counts = {
+    by_name = {
         data.classes[label]: count
         for label, count in enumerate(data.train.labels.bincount().tolist())
         if count
     }
-    sizes = [f"{name} ({count:,})" for name, count in sorted(counts.items(), key=lambda pair: -pair[1])]
+    sizes = [f"{name} ({count:,})" for name, count in sorted(by_name.items(), key=lambda pair: -pair[1])]
     by_class = ", ".join(sizes) if len(sizes) <= 2 * _NAMED else f"from {sizes[0]} down to {sizes[-1]}"
-    uneven = max(counts.values()) >= 10 * min(counts.values()) and not config.settings["balance"]
+    uneven = max(by_name.values()) >= 10 * min(by_name.values()) and not config.settings["balance"]
     splits = f"{len(data.train):,} training, {len(data.val):,} validation and {len(data.test):,} test images"
     if not data.test:
         splits = f"{len(data.train):,} images, all used for training and scored by cross-validation"
@@ -59,8 +59,8 @@ def summary(plan: Plan) -> list[str]:
     advice = " If rare classes matter, add --balance." if uneven else ""
     return [
         *([f"Read: {plan.source.reading}."] if plan.source.reading else []),
-        f"{len(data.classes):,} classes: {splits}.",
-        f"Training images by class: {by_class}.{advice}",
+        *([f"{len(data.classes):,} classes: {splits}."] if counts else []),
+        *([f"Training images by class: {by_class}.{advice}"] if counts else []),
         f"{network} at {width}×{height} on {where}: {work}.",
     ]
 

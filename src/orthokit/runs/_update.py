@@ -1,7 +1,7 @@
 """A new run that knows what an earlier one did, and more images."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from orthokit import init
 from orthokit._core.distributed import World, process_group
 from orthokit._core.errors import InputError
+from orthokit._core.files import log
 from orthokit._core.isolation import seeded
 from orthokit._core.torchrun import launched_ranks
 from orthokit.config.backbone import Backbone
@@ -77,8 +78,9 @@ def update(
         else:
             plan = _training_plan(file, source, given, world, user)
         plan = _without_learnt(plan, Seen(seen[0], file.spec.pixels))
-        announce(plan)
+        announce(plan, counts=not frozen)
         result = fit_frozen(plan, file.build(user.model), earlier) if frozen else _train_further(plan, file)
+        log(*_changes(file, earlier.bank if frozen else None, result, show_counts=chosen.progress))
         write_run(folder, plan, result, merge_seen(seen[0], plan.data.seen()))
         if chosen.report:
             write_report(folder / REPORT, plan, result)
@@ -94,6 +96,31 @@ def _check(options: Options, given: dict[str, Any], model: Path, frozen: bool) -
         if (name, given[name]) != ("model", CUSTOM):
             work = "fits the head again" if frozen else "trains the network further"
             raise InputError(f"update {work}, and cannot change {flag(name)}. For that, use train.")
+
+
+def _changes(
+    file: ModelFile, old: FeatureBank | None, result: TrainResult, *, show_counts: bool
+) -> Iterator[str]:
+    """Say what the new run knows that the old did not. A change of classes is always said."""
+    before, after, new = file.spec.classes, result.spec.classes, result.bank
+    if added := sorted(set(after) - set(before)):
+        yield f"New classes: {added}."
+    if dropped := sorted(set(before) - set(after)):
+        yield f"Classes dropped, as all their images have other labels now: {dropped}. Later ones move up."
+    if old is None or new is None:
+        return
+    known, names = torch.isin(new.keys, old.keys), np.array(after)[new.labels.numpy()]
+    corrected = (names[known.numpy()] != np.array(before)[old.labels.numpy()]).sum()
+    if show_counts:
+        yield f"New images: {int((~known).sum()):,}. Labels corrected: {corrected:,}. In all: {len(known):,}."
+    pairs = torch.stack([new.groups, new.labels], 1).unique(dim=0)
+    groups, labels = pairs[:, 0].unique(return_counts=True)
+    clashing = torch.isin(new.groups, groups[labels > 1]) & torch.isin(new.groups, new.groups[known]) & ~known
+    if clashing.any() and not result.data.train.identities.groups.any():
+        yield (
+            f"New images that are near copies of old ones with another label: {int(clashing.sum()):,}. "
+            "Both labels are kept. To correct a label, give the same file."
+        )
 
 
 def _backbone(file: ModelFile) -> Backbone:

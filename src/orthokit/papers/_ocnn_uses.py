@@ -1,6 +1,7 @@
 """The OCNN paper's experiments on what a trained classifier is like, beyond its accuracy."""
 
 import dataclasses
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from orthokit import analysis, report
 from orthokit._core.errors import InputError
 from orthokit._core.isolation import observing, run_until
-from orthokit.data import Part, PixelFormat, Source, fingerprints, image_files, to_pixels
+from orthokit.data import Part, PixelFormat, Source, image_files, to_pixels
 from orthokit.experiments import Result
 from orthokit.inference import Scorer
 from orthokit.papers._findings import Arms, Findings
@@ -119,7 +120,7 @@ def dissection(study: Study) -> Findings:
             "each": detectors.tolist(),
         }
 
-    results = run_arms(study, plan, fingerprints(masks[None]).item(), measure)
+    results = run_arms(study, plan, zlib.crc32(masks.contiguous().numpy().data), measure)
     findings = Findings(
         {"Detectors": "detectors", "Concepts detected": "concepts", "Test accuracy": "accuracy"}
     )

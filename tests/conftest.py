@@ -18,6 +18,8 @@ settings.load_profile("quick")
 @pytest.fixture(autouse=True, scope="session")
 def _steady_threads():
     """The command would otherwise fit this process's threads to the load, and so change the rounding."""
+    if "PYTEST_XDIST_WORKER" in os.environ:  # The workers share the cores.
+        torch.set_num_threads(1)
     with mock.patch.dict(os.environ, OMP_NUM_THREADS=str(torch.get_num_threads())):
         yield
 

@@ -39,9 +39,10 @@ def test_two_processes_match_one_at_the_same_global_batch(tmp_path):
     assert (result.stdout.count("Test accuracy"), result.stderr.count("10 classes")) == (1, 1)
     (folder,) = (tmp_path / "runs").iterdir()
     alone = ok.train("digits", config=tmp_path / "run.toml", out=tmp_path / "alone")
-    torch.testing.assert_close(
-        *(load_file(run / "model.safetensors") for run in (folder, alone.path)), rtol=0, atol=2e-4
-    )
+    files = [load_file(run / "model.safetensors") for run in (folder, alone.path)]
+    for tensors in files:  # These are eigenvectors, which only define a matrix.
+        tensors["unknown/axes"] = tensors["unknown/axes"].T @ tensors["unknown/axes"]
+    torch.testing.assert_close(*files, rtol=0, atol=2e-4)
     metrics = json.loads((folder / "metrics.json").read_text())
     assert metrics["test_accuracy"] == ok.evaluate(folder, "digits")["accuracy"] > 0.5
     assert metrics["calibration_error"] == pytest.approx(alone.metrics["calibration_error"], abs=2e-3)

@@ -160,3 +160,12 @@ def test_blank_frames_and_noise_are_unknown_everywhere(run, photos, tmp_path, ca
     assert np.array_equal(
         ok.export_input(one, session.get_modelmeta().custom_metadata_map["input"]), images[-1:]
     )
+
+
+def test_a_network_trained_from_scratch_flags_another_kind_of_image(digits, write_folder, tmp_path):
+    data = write_folder(tmp_path / "data", {"zero": 0, "one": 1, "two": 2}, count=100)
+    classifier = ok.load(ok.train(data, out=tmp_path / "run", **QUICK), "cpu")
+    new = torch.cat([digits[0][digits[1] == digit][100:] for digit in range(3)])
+    known, negatives = (np.mean([one.unknown for one in classifier.predict(x)]) for x in (new, 1 - new))
+    assert known < 0.1
+    assert negatives > 0.95

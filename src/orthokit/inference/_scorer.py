@@ -28,6 +28,8 @@ class Scores(NamedTuple):
     frames: Tensor | None = None
     unknown: Tensor | None = None
     radius: Tensor | None = None
+    summary: Tensor | None = None
+    """What the detector of unknown images reads."""
 
     def probabilities(self) -> Tensor:
         """Return the softmax, which for an unknown image is nearly flat."""
@@ -62,6 +64,9 @@ class Scorer(nn.Module):
             self.certified = CertifiedModel(_OnImages(Scorer(model, spec)), shape)
         runner = next(part for part in (self.certified or self).modules() if isinstance(part, Scorer))
         self._heads = [runner.model.get_submodule(name) for name in spec.heads if features or detector]
+        # Trained on few classes, swift's last layer keeps little else, so the detector reads all its layers.
+        parts = model.modules() if self._heads and spec.architecture.name == "swift" else ()
+        self._hidden = [part for part in parts if isinstance(part, nn.Conv2d)][1:]
 
     def forward(self, pixels: Tensor) -> Tensor:
         views = [self.normaliser(pixels)]
@@ -82,7 +87,7 @@ class Scorer(nn.Module):
             if threading.get_ident() == thread:  # A service may run one model in several.
                 read.setdefault(head, []).append(pool_features(head, inputs[0], pixels.shape[0]).float())
 
-        with hooked(self._heads, note):
+        with hooked([*self._heads, *self._hidden], note):
             if self.certified is None:
                 logits, radius = self(pixels), None
             else:
@@ -90,11 +95,13 @@ class Scorer(nn.Module):
         if not self._heads:
             return Scores(logits, radius=radius)
         with no_autocast(pixels.device):
-            features = torch.cat([torch.stack(views).mean(0) for views in read.values()], 1)
+            means = {layer: torch.stack(views).mean(0) for layer, views in read.items()}
+            features = torch.cat([mean for layer, mean in means.items() if layer in self._heads], 1)
+            summary = torch.cat([means[layer] for layer in self._hidden], 1) if self._hidden else features
             frames = frame_statistics(pixels / 255)
             failed = logits.isnan().any(1)  # An export cannot refuse NaN.
-            unknown = None if self.detector is None else self.detector(features, frames) | failed
-        return Scores(logits, features, frames, unknown, radius)
+            unknown = None if self.detector is None else self.detector(summary, frames) | failed
+        return Scores(logits, features, frames, unknown, radius, summary)
 
     @torch.no_grad()
     def scores(self, chunks: Iterable[Tensor], *, use_bfloat16: bool = False) -> Iterator[Scores]:

@@ -57,12 +57,12 @@ def fit_detector(
 ) -> UnknownDetector:
     """Fit a detector to a trained network's features of some training images."""
     some = train.share(max(_DESCRIBED, _DESCRIBED_IN_A_CLASS * len(spec.classes)) / len(train))
-    _, features, frames, *_ = score(Scorer(model, spec, features=True), some, world)
-    assert features is not None
+    _, _, frames, *_, summary = score(Scorer(model, spec, features=True), some, world)
+    assert summary is not None
     assert frames is not None
     groups = torch.from_numpy(some.identities.families)
     return fit_unknown_detector(
-        features, some.labels, frames, groups, classes=len(spec.classes), validation=held_out.features
+        summary, some.labels, frames, groups, classes=len(spec.classes), validation=held_out.summary
     )
 
 

@@ -45,7 +45,7 @@ def run_experiment(
         spec, some, scores = calibrate(model, spec, held_out, world)
         detector = fit_detector(model, spec, data.train, scores, world) if to_ship else None
         if len(some) == len(data.val):
-            unknown = None if detector is None else detector(scores.features, scores.frames)
+            unknown = None if detector is None else detector(scores.summary, scores.frames)
             val = Evaluation.of(scores._replace(unknown=unknown), some.labels)
     scorer = Scorer(model, spec, detector, radii=True)
     if len(val.labels) < len(data.val):

@@ -45,7 +45,7 @@ PENALTY, RACE = "benchmarks/penalty_speed.py --device {device}", "benchmarks/tim
 GPU_TESTS = "tests/core/test_cuda_graph.py tests/penalties/test_loops.py tests/training/test_step.py"
 PARTS = {
     "tests": Part(
-        f"-m pytest -q {GPU_TESTS} tests/constraints/test_constraint_at_scale.py", tiny="-k capture"
+        f"-m pytest -q -n0 {GPU_TESTS} tests/constraints/test_constraint_at_scale.py", tiny="-k capture"
     ),
     "penalty": Part(
         PENALTY,
@@ -62,7 +62,7 @@ PARTS = {
         "--data {cifar100},share=0.1,flip=true",
         "--data {cifar100},share=0.5,flip=true,epochs=1,width=0.125",
     ),
-    "run-tests": Part("-m pytest -q tests/runs/test_train.py tests/inference", tiny="--collect-only -q"),
+    "run-tests": Part("-m pytest -q -n0 tests/runs/test_train.py tests/inference", tiny="--collect-only -q"),
     "penalty-models": Part(PENALTY, "--rounds 11", "--models toy --rounds 1"),
     # Its peer comes from ``pip install --no-deps orthogonium``.
     "constraint": Part("benchmarks/constraint_speed.py --device {device}", tiny="--channels 8"),

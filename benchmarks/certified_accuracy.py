@@ -1,7 +1,7 @@
 """Certified accuracy: of ``train --certify``, and beside other libraries' orthogonal layers at equal time.
 
 python benchmarks/certified_accuracy.py train --data cifar10 --radius 36/255 --flip --epochs 10
-python benchmarks/certified_accuracy.py peers --data cifar10 --radius 36/255 --flip --seconds 90
+python benchmarks/certified_accuracy.py peers --data cifar10 --radius 36/255 --flip --seconds 60
 
 ``peers`` needs ``pip install --no-deps orthogonium deel-torchlip``. All its arms have one network, loss,
 schedule and loop, and differ in how the matrices stay orthogonal and in their optimiser. Each peer's rate is
@@ -37,7 +37,7 @@ from orthokit.models import (
 CPU = torch.device("cpu")
 ATTACKED, HELD_OUT = 200, 5000
 SECONDS_AN_EPOCH = 10  # Roughly, as the recipe's defaults follow the epochs.
-FIRST_LRS = {"Adam": 0.004, "Muon": 0.12}
+FIRST_LRS = {"Adam": 0.016, "Muon": 0.12}
 
 
 def tensors(source, split):
@@ -140,6 +140,8 @@ def timed_run(source, radius, width, flip, library, name, lr, seconds, split):
         finish_certified_(model)
     for layer in filter(parametrize.is_parametrized, model):
         parametrize.remove_parametrizations(layer, "weight")
+    if not all(parameter.isfinite().all() for parameter in model.parameters()):
+        return {"epochs": seen / len(labels), "bound": "diverged", "clean": 0.0, "certified": 0.0}
     inputs = ((held_pixels - mean) / 255).movedim(3, 1)
     predicted, radii = ok.certify(model, inputs)
     return {
@@ -184,8 +186,8 @@ def main():
     parser.add_argument("--epochs", type=int)
     parser.add_argument("--width", type=float)
     parser.add_argument("--flip", action="store_true", help="mirror images, as is usual on CIFAR-10")
-    parser.add_argument("--seconds", type=float, default=90, help="of each peer's final run")
-    parser.add_argument("--trial", type=float, default=20, help="seconds of each run that tries a rate")
+    parser.add_argument("--seconds", type=float, default=60, help="of each peer's final run")
+    parser.add_argument("--trial", type=float, default=10, help="seconds of each run that tries a rate")
     parser.add_argument("--log", type=Path, default=Path("runs/certified.jsonl"), help="finished runs")
     arguments = parser.parse_args()
     arguments.log.parent.mkdir(parents=True, exist_ok=True)

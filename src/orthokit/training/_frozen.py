@@ -2,6 +2,7 @@
 
 import dataclasses
 import time
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -26,7 +27,7 @@ class Earlier(NamedTuple):
 
     bank: FeatureBank
     seen: dict[str, Tensor]
-    heads: list[str]
+    heads: Sequence[str]
     """The names of the classifiers that read those features."""
 
 

@@ -15,11 +15,15 @@ settings.register_profile("quick", max_examples=60, deadline=None, derandomize=T
 settings.load_profile("quick")
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes():
+    """The workers share the cores, so every library in them gets one thread."""
+    os.environ["OMP_NUM_THREADS"] = "1"
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _steady_threads():
     """The command would otherwise fit this process's threads to the load, and so change the rounding."""
-    if "PYTEST_XDIST_WORKER" in os.environ:  # The workers share the cores.
-        torch.set_num_threads(1)
     with mock.patch.dict(os.environ, OMP_NUM_THREADS=str(torch.get_num_threads())):
         yield
 

@@ -80,7 +80,9 @@ def test_the_model_is_kept_at_its_lowest_loss(digits, projection, classes, steps
 
     model[1].register_forward_hook(record)
     data = images[labels < classes], labels[labels < classes]
+    threads = torch.get_num_threads()
     ok.init.sup_walsh_(model, data, steps=steps, rate=1e-2, projection=projection, rows=rows)
+    assert torch.get_num_threads() == threads
     lowest, weight = min(seen, key=lambda pair: pair[0])
     assert len(seen) == steps
     assert torch.equal(model[1].weight, weight)

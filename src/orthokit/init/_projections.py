@@ -49,6 +49,7 @@ def _squared_distances(inputs: Tensor) -> Tensor:
 
 
 def _umap(points: Tensor) -> Tensor:
+    threads = torch.get_num_threads()
     try:
         import umap
     except ImportError as error:
@@ -57,4 +58,7 @@ def _umap(points: Tensor) -> Tensor:
         ) from error
     seed = int(torch.randint(2**31, ()))
     model = umap.UMAP(min(15, len(points) - 1), init="random", random_state=seed, n_jobs=1)
-    return torch.from_numpy(model.fit_transform(points.cpu().numpy()))
+    try:
+        return torch.from_numpy(model.fit_transform(points.cpu().numpy()))
+    finally:
+        torch.set_num_threads(threads)  # Numba starts by setting OpenMP's count, which is torch's too.

@@ -70,7 +70,9 @@ def test_two_threads_initialise_as_one_would(digits):
         return nn.Sequential(nn.Conv2d(1, 4, 3), nn.ReLU(), nn.Flatten(), nn.Linear(144, 10))
 
     models = [build() for _ in range(4)]
-    expected = [initialise(seed, lambda: None) for seed in (1, 2)]
+    # In a new thread too. OpenMP's count belongs to a thread, and other tests' Numba changes this one's.
+    with ThreadPoolExecutor(1) as pool:
+        expected = [pool.submit(initialise, seed, lambda: None).result() for seed in (1, 2)]
     assert_close(overlapping(initialise), expected, rtol=0, atol=0)
 
 

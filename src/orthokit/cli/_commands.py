@@ -212,7 +212,7 @@ def reproduce(
     experiment: str | None = None,
     /,
     *,
-    scale: Literal["smoke", "quick", "paper"] = "quick",
+    scale: Literal["smoke", "quick", "medium", "paper"] = "quick",
     data: Annotated[list[str] | None, Parameter(consume_multiple=True, negative=())] = None,
     out: Path | None = None,
     seeds: int | None = None,

@@ -9,7 +9,7 @@ import numpy as np
 
 from orthokit import report
 from orthokit._core.tables import Table
-from orthokit.experiments import Result, paired_difference
+from orthokit.experiments import Difference, Result, paired_difference
 
 Arms = Mapping[str, Sequence[Result]]
 """Each arm's results, one for each seed. The first arm is the baseline."""
@@ -22,14 +22,17 @@ class Findings:
     columns: Mapping[str, str]
     rows: list[list[str]] = field(default_factory=list)
     figures: dict[str, Any] = field(default_factory=dict)
-    seeds: int = 0
+    verdicts: list[str] = field(default_factory=list)
+    seeds: set[int] = field(default_factory=set)
+    """How many seeds the rows have."""
 
     def add(self, setting: str, arms: Arms, paper: Mapping[str, Any]) -> None:
         """Add a row for each arm."""
         main, *others = self.columns.values()
         baseline = values(next(iter(arms.values())), main)
         for number, (arm, runs) in enumerate(arms.items()):
-            own, self.seeds = values(runs, main), len(runs)
+            own = values(runs, main)
+            self.seeds.add(len(runs))
             spread = f" ({_short(own.std(ddof=1))})" if len(own) > 1 and np.isfinite(own).all() else ""
             gap = (
                 str(paired_difference(own, baseline)) if number and np.isfinite(own + baseline).all() else ""
@@ -38,6 +41,20 @@ class Findings:
             self.rows.append(
                 [setting, arm, str(paper.get(arm, "")), _short(own.mean()) + spread, gap, *cells]
             )
+
+    def judge(self, setting: str, arms: Arms, arm: str, effect: float) -> None:
+        """Give the verdict on the paper's claim that ``arm`` leads the first arm by ``effect``.
+
+        The last arm is the tuned control.
+        """
+        key, (first, *_, last) = next(iter(self.columns.values())), arms.values()
+        lead, over_control = (
+            paired_difference(values(arms[arm], key), values(other, key)) for other in (first, last)
+        )
+        self.verdicts.append(
+            f"{setting}: {verdict(lead, over_control, effect)}. {arm} is {lead} from the first arm, "
+            f"where the paper has {effect:+.2f}, and {over_control} from the last."
+        )
 
     def plot_differences(self, arms: Arms) -> Any:
         """Draw each arm's difference from the first, in the first column."""
@@ -51,6 +68,13 @@ class Findings:
         """Return the rows under their titles."""
         main, *others = self.columns
         return Table(("Setting", "Arm", "Paper", f"{main} (sd)", "Against the first arm", *others), self.rows)
+
+
+def verdict(lead: Difference, over_control: Difference, effect: float) -> str:
+    """Judge a claimed gain of ``effect`` from the intervals against the baseline and the tuned control."""
+    if lead.verdict == "better":
+        return "holds" if over_control.verdict == "better" else "holds only against the untuned baseline"
+    return "does not hold" if lead.mean + lead.reach < max(0, effect) else "cannot tell"
 
 
 def values(runs: Sequence[Result], key: str) -> Any:

@@ -32,6 +32,10 @@ _ACCURACIES = {
 }
 # The first 3×3 convolution of each block, and the shortcuts, as in the authors' code.
 _LAYERS = {"cifar-resnet18": "*.branch.0,*.shortcut.0", "resnet34": "layer*.conv1,layer*.downsample.0"}
+_SCHEDULES = {
+    "steps": "divided by 5 after 30, 60 and 80% of the run",
+    "linear": "reached after 15% of the run and then falling to zero",
+}
 _DECAY_MULTIPLES = (1, 3, 10)
 
 
@@ -39,16 +43,22 @@ def accuracy(study: Study) -> Findings:
     """The three arms at six shares of CIFAR-100's labels, or on all of any other ``images``."""
     own = "images" in study.places
     source = study.source("images" if own else "cifar100")
-    plan = resnet_plan(study, source, 10_000, 6)
+    medium = study.scale == "medium"
+    plan = resnet_plan(study, source, *((None, 30) if medium else (10_000, 6)))
+    if medium:  # It is scored after every epoch, and would be as large as the training split.
+        plan = plan.with_data(val=plan.data.val.share(0.4))
     findings, lines = Findings({"Test accuracy": "accuracy", "Seconds": "seconds"}), {}  # type: ignore[var-annotated]
-    for share in study.chosen(_ACCURACIES, ["100%"] if own or study.scale == "smoke" else None):
+    usual = ["100%"] if own or study.scale == "smoke" else ["10%"] if medium else None
+    for share in study.chosen(_ACCURACIES, usual):
         percent = int(share[:-1])
         part = plan.with_data(train=plan.data.train.share(percent / 100))
-        results = run_arms(study, part, source.name, quick_seeds=2)
+        results = run_arms(study, part, source.name, quick_seeds=3 if medium else 2)
         paper = (
             {CONVOLUTION: "+1 on ImageNet"} if own else dict(zip(results, _ACCURACIES[share], strict=False))
         )
         findings.add(f"{share} of {source.name}", results, paper)
+        if not own:
+            findings.judge(share, results, CONVOLUTION, _ACCURACIES[share][2] - _ACCURACIES[share][0])
         for arm, runs in results.items():
             x, y = lines.setdefault(arm, ([], []))
             x.append(percent)
@@ -65,7 +75,8 @@ def resnet_plan(
     side = min(natural.height, natural.width)
     options: dict[str, Any] = {"model": "cifar-resnet18", "batch_size": 128, "weight_decay": 5e-4}
     if study.scale != "paper":
-        options |= {"width": study.pick(0.0625, 0.25, 1), "size": (side := min(16, side)), "batch_size": 64}
+        side = min(side, 32 if study.scale == "medium" else 16)
+        options |= {"width": study.pick(0.0625, 0.25, 1), "size": side, "batch_size": 64}
         study.depart(
             f"A ResNet-18 of {options['width']:g} times the width, at {side} px, with batches of 64."
         )
@@ -78,7 +89,8 @@ def resnet_plan(
             "weight_decay": 1e-4,
         }
         study.depart("Photos are stretched to 224 px, shifted and mirrored, with no random crops.")
-    study.depart("The recipe is a common one: SGD at 0.1, divided by 5 after 30, 60 and 80% of the run.")
+    schedule = "linear" if study.scale == "medium" else "steps"
+    study.depart(f"The recipe is a common one: SGD at 0.1, {_SCHEDULES[schedule]}.")
     study.depart(
         "The penalty has the authors' strength (0.1, unsquared) and layers, but the paper's formula, "
         "from which their code departs."
@@ -86,7 +98,7 @@ def resnet_plan(
     options |= {
         "optimizer": "sgd",
         "rate": 0.1,
-        "schedule": "steps",
+        "schedule": schedule,
         "head": "linear",
         "init": "default",
         "keep": "last",

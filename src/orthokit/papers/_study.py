@@ -21,7 +21,7 @@ from orthokit.training import Checkpointer, Plan, TrainResult, make_plan, read_c
 Value = TypeVar("Value")
 Measure = Callable[[TrainResult, Plan], Result]
 
-SCALES = ("smoke", "quick", "paper")
+SCALES = ("smoke", "quick", "medium", "paper")
 
 
 @dataclass
@@ -43,8 +43,8 @@ class Study:
     """What ``only`` could have named."""
 
     def pick(self, smoke: Value, quick: Value, paper: Value) -> Value:
-        """Return the value for this scale."""
-        return (smoke, quick, paper)[SCALES.index(self.scale)]
+        """Return the value for this scale. ``medium`` has that of ``quick``."""
+        return {"smoke": smoke, "paper": paper}.get(self.scale, quick)
 
     def seeds(self, quick: int = 3, paper: int = 3) -> range:
         """Return the seeds of each arm."""
@@ -94,18 +94,12 @@ class Study:
         """Plan runs on about so many training and test images, or with None on all."""
         if self.scale == "smoke":
             images, tested = 120, 60
-        plan = make_plan(source, Options(**options, penalty="none", progress=self.progress), self.world)
-        splits = {"train": images, "val": tested, "test": tested}
-        cuts = {
-            name: (split := getattr(plan.data, name)).share((count or len(split)) / max(1, len(split)))
-            for name, count in splits.items()
-        }
-        for name, what in (("train", "training"), ("test", "test")):
-            self.depart(
-                f"About {splits[name]:,} {what} images." if splits[name] else "",
-                len(cuts[name]) < len(getattr(plan.data, name)),
-            )
-        return plan.with_data(**cuts).on_device()
+        whole = make_plan(source, Options(**options, penalty="none", progress=self.progress), self.world)
+        plan = cut(whole, images, tested)
+        self.depart(f"About {images or 0:,} training images.", len(plan.data.train) < len(whole.data.train))
+        self.depart(f"About {tested or 0:,} test images.", len(plan.data.test) < len(whole.data.test))
+        self.depart("Products are in bfloat16.", plan.config.precision == "bfloat16")
+        return plan.on_device()
 
     def run(
         self,
@@ -167,3 +161,12 @@ class Study:
             lambda _, one, seed: self.run(plan.with_options(seed=seed, **one), key, None, measure),
             seeds,
         )
+
+
+def cut(plan: Plan, images: int | None, tested: int | None) -> Plan:
+    """Return the plan with about so many training images, and so many to validate and to test on."""
+    counts = {"train": images, "val": tested, "test": tested}
+    splits = {name: getattr(plan.data, name) for name, count in counts.items() if count}
+    return plan.with_data(
+        **{name: split.share((counts[name] or 0) / max(1, len(split))) for name, split in splits.items()}
+    )

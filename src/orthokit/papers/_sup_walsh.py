@@ -15,7 +15,7 @@ from orthokit._core.errors import InputError
 from orthokit.data import Part, PixelFormat, Source, natural_format, to_pixels
 from orthokit.experiments import Candidate, Result, Settings
 from orthokit.papers._findings import Findings, plot_histories
-from orthokit.papers._study import Study
+from orthokit.papers._study import Study, cut
 from orthokit.papers._sup_walsh_models import MODELS, mit_has_weights, papers_model
 from orthokit.training import Plan, TrainResult, train_model
 
@@ -38,6 +38,9 @@ _ACCURACIES = {
     ),
 }
 _RATE, _TUNED_RATES = 3e-5, (3e-5, 1e-3, 3e-2)
+# At medium scale, the models that a CPU cannot take through a whole epoch get this many images.
+_MEDIUM_IMAGES = {"vgg19": 3000, "resnet50": 6000, "alexnet": 12_000, "googlenet": 12_000, "mit": 12_000}
+_TUNED = "Default at a tuned rate, {rate:g} (control)"
 _RECIPE = {
     **{
         "head": "linear",
@@ -59,7 +62,8 @@ def accuracy(study: Study) -> Findings:
     findings = Findings(
         {"Test accuracy, last epoch": "last", "Epoch 1": "first", "Last training loss": "loss"}
     )
-    models = study.chosen(MODELS, study.pick(["mlp"], ["mlp", "squeezenet", "mit"], list(MODELS)))
+    medium = study.scale == "medium"
+    models = study.chosen(MODELS, None if medium else study.pick(["mlp"], ["mlp", "squeezenet", "mit"], None))
     pretrained = False
     if "mit" in models:
         try:
@@ -76,8 +80,6 @@ def accuracy(study: Study) -> Findings:
             model, plan.training_pair(), seed=plan.config.seed
         ),
     }
-    arms: dict[str, list[Candidate]] = {arm: [{}] for arm in starts}
-    arms["Default at a tuned rate, {rate:g} (control)"] = [{"rate": rate} for rate in _TUNED_RATES]
 
     def run(plan: Plan, name: str, arm: str, options: Settings, seed: int) -> Result:
         start = arm if arm in starts else "Default"
@@ -85,15 +87,19 @@ def accuracy(study: Study) -> Findings:
         return _run(study, plan.with_options(seed=seed, **options), key, starts[start])
 
     for source in study.sources(study.chosen(_ACCURACIES, None if study.scale == "paper" else ["mnist"])):
-        plan = _plan(study, source)
+        whole = _plan(study, source)
         for name in models:
-            results = study.run_arms(arms, functools.partial(run, plan, name), study.seeds(2, 1))
+            plan = _shortened(study, whole, name) if medium and name in _MEDIUM_IMAGES else whole
+            compared = list(starts)[:2] if medium and name != "mlp" else starts
+            arms: dict[str, list[Candidate]] = {arm: [{}] for arm in compared}
+            arms[_TUNED] = [{"rate": rate} for rate in _TUNED_RATES]
+            seeds = study.seeds(3 if medium and plan is whole else 2, 1)
+            results = study.run_arms(arms, functools.partial(run, plan, name), seeds)
             figures = _ACCURACIES[source.name][MODELS.index(name)]
-            paper = {
-                arm: f"{figures[i + 2]:.2f}; epoch 1: {figures[i]:.2f}"
-                for i, arm in enumerate(("Default", "Sup-Walsh"))
-            }
-            findings.add(f"{name}, {source.name}", results, paper)
+            default, sup_walsh = figures[:2] if plan.config.epochs == 1 else figures[2:]
+            setting = f"{name}, {source.name}"
+            findings.add(setting, results, {"Default": default, "Sup-Walsh": sup_walsh})
+            findings.judge(setting, results, "Sup-Walsh", sup_walsh - default)
             findings.figures[f"{source.name}-{name}"] = plot_histories(results, "Test")
     return findings
 
@@ -138,7 +144,7 @@ def embedding(study: Study) -> Findings:
 
 
 def _steps(study: Study) -> int:
-    return study.pick(3, 300, 600)
+    return 500 if study.scale == "medium" else study.pick(3, 300, 600)
 
 
 def _plan(study: Study, source: Source) -> Plan:
@@ -151,15 +157,19 @@ def _plan(study: Study, source: Source) -> Plan:
         for name, part in source.parts.items()
     }
     source = dataclasses.replace(source, parts=parts, white=None)
-    plan = study.plan(
-        source,
-        study.pick(None, 1000, None),
-        study.pick(None, 500, None),
-        epochs=study.epochs(10, 10),
-        **_RECIPE,
-    )
+    if study.scale == "medium":
+        plan = study.plan(source, None, epochs=study.epochs(1, 10), **_RECIPE)
+    else:
+        sizes = study.pick(None, 1000, None), study.pick(None, 500, None)
+        plan = study.plan(source, *sizes, epochs=study.epochs(10, 10), **_RECIPE)
     std = 1 if source.name == "cifar10" else 1 / 255
     return dataclasses.replace(plan, backbone=plan.backbone._replace(normalisation=([0.0], [std])))
+
+
+def _shortened(study: Study, plan: Plan, name: str) -> Plan:
+    images = _MEDIUM_IMAGES[name]
+    study.depart(f"{name} has an epoch of about {images:,} images, and 1,000 test images.")
+    return cut(plan, images, 1000)
 
 
 def _run(study: Study, plan: Plan, key: list[Any], start: Start, figures: Result | None = None) -> Result:
@@ -180,18 +190,21 @@ def _run(study: Study, plan: Plan, key: list[Any], start: Start, figures: Result
 
     # The paper reports each epoch's test accuracy, so the loop watches that split.
     # That chooses nothing, as the last epoch is always kept.
-    return study.run(plan.with_data(val=plan.data.test, test=plan.data.val), key, model, measure)
+    swapped = plan.with_data(val=plan.data.test, test=plan.data.val)
+    return study.run(swapped, [*key, "the authors' layers"], model, measure)
 
 
 def _sup_walsh(study: Study, projection: Any, model: nn.Module, plan: Plan) -> None:
-    init.sup_walsh_(
-        model,
-        plan.training_pair(),
-        steps=_steps(study),
-        projection=projection,
-        seed=plan.config.seed,
-        progress=study.progress,
-    )
+    use_bfloat16 = plan.config.precision == "bfloat16"
+    with torch.autocast(plan.world.device.type, torch.bfloat16, use_bfloat16, cache_enabled=False):
+        init.sup_walsh_(
+            model,
+            plan.training_pair(),
+            steps=_steps(study),
+            projection=projection,
+            seed=plan.config.seed,
+            progress=study.progress,
+        )
 
 
 def _real_steps(study: Study, model: nn.Module, plan: Plan) -> None:

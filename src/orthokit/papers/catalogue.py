@@ -14,6 +14,7 @@ class Experiment(NamedTuple):
     """The names that ``--data`` takes."""
     quick_minutes: int
     paper_cost: str
+    medium_minutes: int | None = None
 
 
 _OCL_SETS = ("mnist", "fashion-mnist", "cifar10", "svhn")
@@ -25,6 +26,7 @@ EXPERIMENTS = {
         _OCL_SETS,
         9,
         "96 runs of 200 epochs",
+        medium_minutes=45,
     ),
     "ocl-beta": Experiment(
         "_ocl.beta", "β = 0.9 is the best mix of the two losses", _OCL_SETS, 6, "192 runs of 200 epochs"
@@ -45,6 +47,7 @@ EXPERIMENTS = {
         ("cifar100", "images"),
         12,
         "84 runs of 200 epochs",
+        medium_minutes=45,
     ),
     "ocnn-spectrum": Experiment(
         "_ocnn_uses.spectrum",
@@ -85,7 +88,12 @@ EXPERIMENTS = {
         "_gan.gan", "They make a GAN better, sooner", ("cifar10",), 3, "11 runs of 50,000 steps"
     ),
     "sup-walsh-accuracy": Experiment(
-        "_sup_walsh.accuracy", "Sup-Walsh starts learn faster", _OCL_SETS[:3], 9, "147 runs of 10 epochs"
+        "_sup_walsh.accuracy",
+        "Sup-Walsh starts learn faster",
+        _OCL_SETS[:3],
+        9,
+        "147 runs of 10 epochs",
+        medium_minutes=80,
     ),
     "sup-walsh-embedding": Experiment(
         "_sup_walsh.embedding",
@@ -99,8 +107,8 @@ EXPERIMENTS = {
 
 def listing() -> str:
     """Return a line for each experiment, under a header."""
-    rows = [("Experiment", "Claim", "quick, on one core", "paper, for a GPU")]
-    rows += [
-        (name, one.claim, f"{one.quick_minutes} min", one.paper_cost) for name, one in EXPERIMENTS.items()
-    ]
+    rows = [("Experiment", "Claim", "quick, on one core", "medium", "paper, for a GPU")]
+    for name, one in EXPERIMENTS.items():
+        medium = f"{one.medium_minutes} min" if one.medium_minutes else ""
+        rows.append((name, one.claim, f"{one.quick_minutes} min", medium, one.paper_cost))
     return f"{Table(rows[0], rows[1:])}\n\nAt --scale smoke, each takes seconds and needs no network."

@@ -48,7 +48,8 @@ def reproduce(
 
     Args:
         experiment: A name that ``orthokit reproduce`` lists.
-        scale: ``smoke`` (seconds, offline), ``quick`` (minutes on two cores) or ``paper``.
+        scale: ``smoke`` (seconds, offline), ``quick`` (minutes on two cores), ``medium`` (about an hour,
+            for each paper's accuracy experiment) or ``paper``.
         data: A folder or ``.npz`` file for some of the experiment's sets, by name.
         out: Gets a folder for the experiment and scale. The default is ``runs/papers``.
         seeds, epochs: Instead of the scale's.
@@ -79,6 +80,9 @@ def _check(experiment: str, scale: str, places: Mapping[str, str], *counts: int 
         raise InputError(f"There is no experiment {experiment!r}. Choose from {', '.join(EXPERIMENTS)}.")
     if scale not in SCALES or any(count is not None and count < 1 for count in counts):
         raise InputError(f"--scale is one of {', '.join(SCALES)}, and --seeds and --epochs are at least 1.")
+    if scale == "medium" and not EXPERIMENTS[experiment].medium_minutes:
+        others = ", ".join(name for name, one in EXPERIMENTS.items() if one.medium_minutes)
+        raise InputError(f"{experiment} has no medium scale. These have: {others}.")
     read = ", ".join(EXPERIMENTS[experiment].data) or "none"
     for name in places.keys() - {name for one in EXPERIMENTS.values() for name in one.data}:
         raise InputError(f"--data {name} is unknown. {experiment} reads: {read}.")
@@ -86,12 +90,16 @@ def _check(experiment: str, scale: str, places: Mapping[str, str], *counts: int 
 
 def _notes(study: Study, findings: Findings) -> list[str]:
     ignored = sorted(set(study.only) - study.choices)
-    seeds = "Seed 0" if findings.seeds == 1 else f"Seeds 0 to {findings.seeds - 1}"
-    interval = " ± is a 95% interval over the seeds." if findings.seeds > 1 else ""
+    most = max(findings.seeds)
+    seeds = "Seed 0" if most == 1 else f"Seeds 0 to {most - 1}"
+    if len(findings.seeds) > 1:
+        seeds += f" (0 to {min(findings.seeds) - 1} for the large models)"
+    interval = " ± is a 95% interval over the seeds." if most > 1 else ""
     return [
         f"{seeds}, at {study.scale} scale, on {describe(study.world.device)}, "
         f"in {study.cache.seconds / 60:.1f} minutes.{interval}",
         *([f"- --only {' '.join(ignored)} matched nothing, and had no effect."] if ignored else []),
+        *(f"- Verdict on {verdict}" for verdict in findings.verdicts),
         *(f"- Not measured: {note}" for note in study.not_measured),
         *(f"- Departure: {note}" for note in study.departures),
     ]

@@ -1,5 +1,7 @@
 import functools
 import os
+import subprocess
+import sys
 from unittest import mock
 
 import numpy as np
@@ -77,3 +79,19 @@ def pretrained(digits):
         nn.functional.cross_entropy(model((images - 0.3) / 0.37), labels).backward()
         optimizer.step()
     return model.eval()
+
+
+@pytest.fixture
+def two_ranks(tmp_path):
+    """Run a script as ranks 0 and 1, each given its rank and a folder, and return what each saved there."""
+
+    def run(script):
+        workers = [subprocess.Popen([sys.executable, script, str(rank), tmp_path]) for rank in range(2)]
+        try:
+            assert [worker.wait(timeout=240) for worker in workers] == [0, 0]
+        finally:
+            for worker in workers:
+                worker.kill()
+        return [torch.load(tmp_path / f"{rank}.pt") for rank in range(2)]
+
+    return run

@@ -3,6 +3,7 @@ import copy
 import pytest
 import torch
 from hypothesis import given
+from optimizers import Interruptible
 from oracles import dense_error, layers
 from timm.optim import Lookahead
 from torch import nn
@@ -188,21 +189,14 @@ def test_a_step_reads_no_value_back_and_makes_no_tensor_from_python(digits):
 
 
 def test_attaching_equals_stepping_under_a_subclass_autocast_and_a_scaler(digits):
-    class Subclass(torch.optim.SGD):
-        fails = True
-
-        def step(self, closure=None):
-            if self.fails:
-                raise KeyboardInterrupt
-            return super().step(closure)
-
     plain, attached = network(), network()
     train(plain, torch.optim.SGD(plain.parameters(), 0.01), digits, 1, OrthogonalConstraint(plain).step)
-    optimizer, scaler = Subclass(attached.parameters(), 0.01), torch.amp.GradScaler("cpu")
+    optimizer, scaler = Interruptible(attached.parameters(), 0.01), torch.amp.GradScaler("cpu")
     handle = OrthogonalConstraint(attached).attach(optimizer)
+    optimizer.interrupted = True
     with pytest.raises(KeyboardInterrupt):
         optimizer.step()
-    optimizer.fails = False
+    optimizer.interrupted = False
     scaler.scale(nn.functional.cross_entropy(4 * attached(digits[0][:64]), digits[1][:64])).backward()
     with torch.autocast("cpu"):
         scaler.step(optimizer)

@@ -1,7 +1,6 @@
 """The constraint under DistributedDataParallel, torch.compile and CUDA graphs gives what it does alone."""
 
 import os
-import subprocess
 import sys
 
 import pytest
@@ -35,14 +34,8 @@ def trained(rows=slice(None), device="cpu", wrap=lambda model: model, compile_st
     return plain.cpu().state_dict()
 
 
-def test_two_processes_stay_equal_and_match_one(tmp_path):
-    workers = [subprocess.Popen([sys.executable, __file__, str(rank), tmp_path]) for rank in range(2)]
-    try:
-        assert [worker.wait(timeout=240) for worker in workers] == [0, 0]
-    finally:
-        for worker in workers:
-            worker.kill()
-    first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
+def test_two_processes_stay_equal_and_match_one(two_ranks):
+    first, second = two_ranks(__file__)
     assert_close(first, second, rtol=0, atol=0)
     assert_close(first, trained())
 

@@ -173,7 +173,8 @@ def test_a_group_stays_whole_though_each_has_the_same_blank_frame():
     data = split(train=part(images, groups=groups.astype(str)))
     assert (np.ptp(sides(data).reshape(20, 10), axis=1) == 0).all()
     assert len(data.test) == 40
-    assert data.leaks().tolist() == [row for row in data.test.origins if row % 10 == 0]
+    leaks = data.test.origins[data.overlaps["test", "train"].numpy()]
+    assert leaks.tolist() == [row for row in data.test.origins if row % 10 == 0]
 
 
 def test_a_tables_group_column_keeps_its_rows_together(tmp_path):

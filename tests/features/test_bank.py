@@ -23,14 +23,12 @@ def contents(bank):
     return [(key, bank.classes[label]) for key, label in zip(bank.keys.tolist(), bank.labels, strict=True)]
 
 
-@given(parts=st.lists(images, min_size=1, max_size=4), removed=st.sets(st.integers(0, 20)))
-def test_banks_merge_as_dictionaries_do(parts, removed):
+@given(parts=st.lists(images, min_size=1, max_size=4))
+def test_banks_merge_as_dictionaries_do(parts):
     expected = sorted(dict(row for part in parts for row in part).items())
     merged = FeatureBank.merged(*map(bank, parts))
     assert contents(merged) == expected
     assert contents(FeatureBank(merged.classes, **merged.tensors())) == expected
-    rest = merged.without(torch.tensor(list(removed), dtype=torch.int64))
-    assert contents(rest) == [row for row in expected if row[0] not in removed]
 
 
 def test_old_classes_keep_their_numbers():

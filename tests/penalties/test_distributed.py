@@ -1,7 +1,6 @@
 """Two real processes, which run this file, reach the weights that one reaches on the whole batch."""
 
 import os
-import subprocess
 import sys
 
 import torch
@@ -53,16 +52,9 @@ def trained(how, form, rank=None):
     ]
 
 
-def test_two_processes_match_one(tmp_path):
-    workers = [subprocess.Popen([sys.executable, __file__, str(rank), tmp_path]) for rank in range(2)]
-    try:
-        assert [worker.wait(timeout=240) for worker in workers] == [0, 0]
-    finally:
-        for worker in workers:
-            worker.kill()
+def test_two_processes_match_one(two_ranks):
     expected = {(how, form): trained(how, "loss") for how, form in CASES}
-    for rank in range(2):
-        torch.testing.assert_close(torch.load(tmp_path / f"{rank}.pt"), expected)
+    torch.testing.assert_close(two_ranks(__file__), [expected, expected])
 
 
 if __name__ == "__main__":

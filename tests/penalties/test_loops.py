@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
+from optimizers import Interruptible
 from oracles import dense_error
 from timm.optim import Lookahead
 from torch import nn
@@ -203,20 +204,11 @@ def test_added_gradients_pass_through_a_weights_hook_and_skip_a_weight_frozen_la
     assert model[2].weight.grad is None
 
 
-class Subclassed(torch.optim.SGD):
-    interrupted = False
-
-    def step(self, closure=None):
-        if self.interrupted:
-            raise KeyboardInterrupt
-        return super().step(closure)
-
-
 @pytest.mark.parametrize("with_closure", [False, True])
 @pytest.mark.parametrize(
     "make",
     [
-        lambda parameters: Subclassed(parameters, 0.05),
+        lambda parameters: Interruptible(parameters, 0.05),
         lambda parameters: Lookahead(torch.optim.SGD(parameters, 0.05), k=10),
     ],
     ids=["subclass", "wrapper"],
@@ -236,7 +228,7 @@ def test_attach_acts_once_a_step_on_a_derived_optimiser(model, make, with_closur
 
 
 def test_attach_goes_on_after_an_interrupted_step(model):
-    optimizer = Subclassed(model.parameters(), 0.0)
+    optimizer = Interruptible(model.parameters(), 0.0)
     ok.OrthogonalityPenalty(model, STRENGTH, layers="all").attach(optimizer)
     optimizer.interrupted = True
     with pytest.raises(KeyboardInterrupt):

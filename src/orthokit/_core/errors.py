@@ -1,4 +1,7 @@
-"""The errors that mark a mistake in what the caller gave."""
+"""The errors that mark a mistake in what the caller gave, and lists for their messages."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
 
 
 class InputError(ValueError):
@@ -14,3 +17,10 @@ class Damaged(InputError):
 
     def __init__(self, path: object, advice: str = "Copy it again.") -> None:
         super().__init__(f"{path} is damaged. {advice}")
+
+
+def some(items: Iterable[Any], shown: int = 3, name: Callable[[Any], str] = str) -> str:
+    """Name the first few items, for a message."""
+    items = list(items)
+    rest = f" and {len(items) - shown:,} more" if len(items) > shown else ""
+    return ", ".join(map(name, items[:shown])) + rest

@@ -45,6 +45,25 @@ def no_autocast(device: torch.device) -> AbstractContextManager[Any]:
 
 
 @contextmanager
+def full_precision(device: torch.device) -> Iterator[None]:
+    """Compute with no autocast, and keep float32 from being rounded to TF32 or bfloat16 in products."""
+    backends: Any = torch.backends
+    with global_state_lock(), no_autocast(device), ExitStack() as undo:
+        # Writing a setting that needs no change would stop it from following its parent.
+        kinds = [backends.cuda.matmul, backends.cudnn.conv] if device.type == "cuda" else []
+        for kind in [*kinds, backends.mkldnn.matmul, backends.mkldnn.conv]:
+            if kind.fp32_precision in ("tf32", "bf16"):
+                undo.callback(setattr, kind, "fp32_precision", kind.fp32_precision)
+                kind.fp32_precision = "ieee"
+        yield
+
+
+def without_tf32(device: torch.device) -> AbstractContextManager[Any]:
+    """Return :func:`full_precision` for a GPU, which rounds by default. A CPU's threads need not queue."""
+    return full_precision(device) if device.type == "cuda" else nullcontext()
+
+
+@contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
     """Seed torch's generators for the CPU and ``device``, and put their states back afterwards.
 

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from orthokit._core.errors import InputError
-from orthokit._core.isolation import device_of, observable
+from orthokit._core.isolation import device_of, full_precision, observable
 from orthokit.certificates._bounds import check_batch, with_linear_heads
 from orthokit.certificates._graph import Graph, samples_of
-from orthokit.certificates._trace import full_precision, trace
+from orthokit.certificates._trace import trace
 from orthokit.operators import check_materialised, scores_of
 
 _EPSILON = torch.finfo(torch.float32).eps

@@ -5,8 +5,7 @@ through every alias, as it does for the values.
 """
 
 import traceback
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from orthokit._core.errors import InputError
-from orthokit._core.isolation import global_state_lock, no_autocast, observing
+from orthokit._core.isolation import full_precision, observing
 from orthokit.certificates._call import Call, Traced
 from orthokit.certificates._graph import Graph, Step, Unbounded
 from orthokit.certificates._mixing import MIXING_RULES
@@ -41,20 +40,6 @@ class Trace(NamedTuple):
 
     graph: Graph
     outputs: list[Tensor]
-
-
-@contextmanager
-def full_precision(device: torch.device) -> Iterator[None]:
-    """Compute as a certificate assumes: with no autocast and no TF32."""
-    backends: Any = torch.backends
-    with global_state_lock(), no_autocast(device), ExitStack() as undo:
-        # Writing a setting that needs no change would stop it from following its parent.
-        kinds = [backends.cuda.matmul, backends.cudnn.conv] if device.type == "cuda" else []
-        for kind in [*kinds, backends.mkldnn.matmul, backends.mkldnn.conv]:
-            if kind.fp32_precision in ("tf32", "bf16"):
-                undo.callback(setattr, kind, "fp32_precision", kind.fp32_precision)
-                kind.fp32_precision = "ieee"
-        yield
 
 
 def trace(model: nn.Module, sample: Tensor, outputs_of: Callable[[Any], list[Tensor]]) -> Trace:

@@ -30,6 +30,7 @@ from orthokit.data.readers import (
     cut,
     image_files,
     in_two_classes,
+    is_table,
     list_images,
     open_source,
 )

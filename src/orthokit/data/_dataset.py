@@ -163,10 +163,6 @@ class Dataset:
         """Mark the test images that overlap neither the training nor the validation split."""
         return ~(self.overlaps["test", "train"] | self.overlaps["test", "val"])
 
-    def leaks(self) -> NDArray[Any]:
-        """Return the origins of the test images that overlap the training split."""
-        return self.test.origins[self.overlaps["test", "train"].numpy()]
-
     def seen(self) -> dict[str, Tensor]:
         """Return the record that :class:`Seen` reads. It has the verdict on each test image, too."""
         test, unseen = torch.tensor(self.test.identities.exact), self.unseen()

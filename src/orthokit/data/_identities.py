@@ -80,14 +80,19 @@ def _alike(values: Hashes) -> tuple[Rows, Rows]:
     return rows, firsts[inverse[rows]]
 
 
-def _joined(sets: Rows, some: Rows, others: Rows, limit: float) -> tuple[Rows, NDArray[np.bool_]]:
-    """Unite the sets of paired rows. Those whose union would pass the limit stay apart, and are marked."""
+def components(count: int, some: Rows, others: Rows) -> Rows:
+    """Number the connected components of ``count`` nodes, given the two ends of each link."""
     from scipy.sparse import coo_array
     from scipy.sparse.csgraph import connected_components
 
+    links = coo_array((np.ones(len(some), bool), (some, others)), (count, count))
+    return connected_components(links, directed=False)[1]
+
+
+def _joined(sets: Rows, some: Rows, others: Rows, limit: float) -> tuple[Rows, NDArray[np.bool_]]:
+    """Unite the sets of paired rows. Those whose union would pass the limit stay apart, and are marked."""
     count = len(sets)
-    links = coo_array((np.ones(len(some), bool), (sets[some], sets[others])), (count, count))
-    unions = connected_components(links, directed=False)[1][sets]
+    unions = components(count, sets[some], sets[others])[sets]
     chained = np.bincount(unions)[unions] > limit
     return np.unique(np.where(chained, sets + count, unions), return_inverse=True)[1], chained
 

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from orthokit.data._cuts import fold_numbers
-from orthokit.data._identities import Hashes, Identities
+from orthokit.data._identities import Hashes, Identities, components
 from orthokit.data._neighbours import Index, most_copies
 from orthokit.data.images import hashes
 
@@ -19,9 +19,6 @@ def lasting_groups(
 
     ``earlier`` holds those images' sorted fingerprints, their groups, and the record of their run.
     """
-    from scipy.sparse import coo_array
-    from scipy.sparse.csgraph import connected_components
-
     own, old = np.where(new.groups != 0, new.groups, new.exact), np.empty(0, np.int64)
     _, firsts, families = np.unique(new.families, return_index=True, return_inverse=True)
     links = [(own, own[firsts][families])]
@@ -38,7 +35,7 @@ def lasting_groups(
             links.append((groups[known], old[keys.searchsorted(prints[known])]))
     nodes = np.union1d(own, old)
     ends = tuple(nodes.searchsorted(np.concatenate(side)) for side in zip(*links, strict=True))
-    unions = connected_components(coo_array((np.ones(len(ends[0]), bool), ends), (len(nodes),) * 2), False)[1]
+    unions = components(len(nodes), *ends)
     lowest = nodes[np.unique(unions, return_index=True)[1]][unions]
     return lowest[nodes.searchsorted(own)], lowest[nodes.searchsorted(old)]
 

@@ -38,7 +38,7 @@ def decode_splits(
     ``known_classes`` have been learnt already, and need no training images.
     ``legacy`` gives the pixels, fingerprints and cut of version 0.2.0, to resume what that started.
     """
-    _check_classes(source, source.parts["train"].labels, known_classes)
+    _check_classes(source, source.training.labels, known_classes)
     stored = {
         name: legacy_store(part.images, form) if legacy else store(part.images, form, progress=progress)
         for name, part in source.parts.items()

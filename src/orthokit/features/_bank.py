@@ -55,10 +55,6 @@ class FeatureBank:
         last = keys.unique_consecutive(return_counts=True)[1].cumsum(0) - 1
         return _rows(classes, columns, order[last])
 
-    def without(self, keys: Tensor) -> "FeatureBank":
-        """Return the bank without these images, and without the classes that then have none."""
-        return _rows(self.classes, self.tensors(), ~torch.isin(self.keys, keys))
-
 
 def _rows(classes: list[str], columns: dict[str, Tensor], rows: Tensor) -> FeatureBank:
     columns = {name: column[rows] for name, column in columns.items()}

@@ -24,6 +24,5 @@ from orthokit.inference._scorer import (
     inference_batch_size,
     place_,
     with_heads,
-    without_tf32,
 )
 from orthokit.inference._tensor_file import read_tensors, tensor_bytes

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
-from orthokit._core.errors import InputError
+from orthokit._core.errors import InputError, some
 from orthokit._core.files import log
 from orthokit.data import ImageInput, PixelFormat, described_format, list_images, to_pixels
 
@@ -103,6 +103,5 @@ def _files(path: Path) -> list[Path]:
     if not images:
         raise InputError(f"{path} holds no images.")
     if others:
-        names = [*map(str, others[:_NAMED]), *(["..."] if len(others) > _NAMED else [])]
-        log(f"Files left out, as they are not images: {len(others):,} ({', '.join(names)})")
+        log(f"Files left out, as they are not images: {len(others):,} ({some(others, _NAMED)})")
     return images

@@ -3,14 +3,13 @@
 import dataclasses
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from orthokit._core.isolation import device_of, global_state_lock, hooked, in_mode, no_autocast
+from orthokit._core.isolation import device_of, hooked, in_mode, no_autocast, without_tf32
 from orthokit.config.run_config import ModelSpec
 from orthokit.data import Normaliser, Split
 from orthokit.features import UnknownDetector, frame_statistics, lower_confidence
@@ -64,9 +63,7 @@ class Scorer(nn.Module):
             self.certified = CertifiedModel(_OnImages(Scorer(model, spec)), shape)
         runner = next(part for part in (self.certified or self).modules() if isinstance(part, Scorer))
         self._heads = [runner.model.get_submodule(name) for name in spec.heads if features or detector]
-        # Trained on few classes, swift's last layer keeps little else, so the detector reads all its layers.
-        parts = model.modules() if self._heads and spec.architecture.name == "swift" else ()
-        self._hidden = [part for part in parts if isinstance(part, nn.Conv2d)][1:]
+        self._hidden = spec.architecture.telling_layers(model) if self._heads else []
 
     def forward(self, pixels: Tensor) -> Tensor:
         views = [self.normaliser(pixels)]
@@ -152,21 +149,6 @@ def place_(model: nn.Module, spec: ModelSpec, device: torch.device) -> None:
     """Move a model to a device, in the memory format that suits it."""
     layout = torch.channels_last if spec.architecture.channels_last else torch.preserve_format
     model.to(device, memory_format=layout)  # type: ignore[call-overload]
-
-
-@contextmanager
-def without_tf32(device: torch.device) -> Iterator[None]:
-    """Keep a GPU from rounding float32 to ten bits, as its convolutions do by default."""
-    if device.type != "cuda":
-        yield
-        return
-    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
-    with global_state_lock():
-        before, cudnn.allow_tf32, matmul.allow_tf32 = (cudnn.allow_tf32, matmul.allow_tf32), False, False
-        try:
-            yield
-        finally:
-            cudnn.allow_tf32, matmul.allow_tf32 = before
 
 
 def with_heads(spec: ModelSpec, model: nn.Module) -> ModelSpec:

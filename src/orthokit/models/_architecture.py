@@ -51,6 +51,12 @@ class Architecture:
         """
         return self.name != CUSTOM and not (self.name == "cifar-resnet18" and self.width < 0.25)
 
+    def telling_layers(self, model: nn.Module) -> list[nn.Module]:
+        """Return the hidden layers whose inputs tell an unknown image better than the classifier's does."""
+        # Trained on few classes, swift's last layer keeps little else.
+        parts = model.modules() if self.name == "swift" else ()
+        return [part for part in parts if isinstance(part, nn.Conv2d)][1:]
+
 
 def build(
     architecture: Architecture, *, pretrained: bool = False, factory: Factory | None = None

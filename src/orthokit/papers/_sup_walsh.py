@@ -39,7 +39,7 @@ _ACCURACIES = {
 }
 _RATE, _TUNED_RATES = 3e-5, (3e-5, 1e-3, 3e-2)
 # At medium scale, the models that a CPU cannot take through a whole epoch get this many images.
-_MEDIUM_IMAGES = {"vgg19": 3000, "resnet50": 6000, "alexnet": 12_000, "googlenet": 12_000, "mit": 12_000}
+_MEDIUM_IMAGES = {"vgg19": 2000, "resnet50": 4000, "alexnet": 8000, "googlenet": 8000, "mit": 8000}
 _TUNED = "Default at a tuned rate, {rate:g} (control)"
 _RECIPE = {
     **{
@@ -168,8 +168,8 @@ def _plan(study: Study, source: Source) -> Plan:
 
 def _shortened(study: Study, plan: Plan, name: str) -> Plan:
     images = _MEDIUM_IMAGES[name]
-    study.depart(f"{name} has an epoch of about {images:,} images, and 1,000 test images.")
-    return cut(plan, images, 1000)
+    study.depart(f"{name} has an epoch of about {images:,} images, and 500 test images.")
+    return cut(plan, images, 500)
 
 
 def _run(study: Study, plan: Plan, key: list[Any], start: Start, figures: Result | None = None) -> Result:

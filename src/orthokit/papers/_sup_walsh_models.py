@@ -19,8 +19,8 @@ def papers_model(name: str, classes: int, *, pretrained: bool = False) -> nn.Mod
     layers = [(path, one) for path, one in model.named_modules() if isinstance(one, nn.Conv2d | nn.Linear)]
     (path, stem), (_, classifier) = layers[0], layers[-1]
     assert isinstance(stem, nn.Conv2d)
-    # Both ends get PyTorch's default start. With torchvision's larger one, pixels of 0 to 255 give
-    # SqueezeNet scores near 50, and the first steps close the ReLU that follows its classifier for good.
+    # Both ends get PyTorch's default start. From torchvision's larger stem, on pixels of 0 to 255,
+    # SqueezeNet's first steps overshoot and close the ReLU that follows its classifier for good.
     size = 5 if name == "alexnet" else stem.kernel_size[0]
     stride, padding, bias = stem.stride[0], int(stem.padding[0]), stem.bias is not None
     model.set_submodule(path, nn.Conv2d(1, stem.out_channels, size, stride, padding, bias=bias))

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from orthokit._core.errors import InputError
 from orthokit._core.files import replace_files, spreadsheet_text
+from orthokit.data import is_table
 from orthokit.inference import (
     CHECKPOINT,
     FEATURES,
@@ -137,7 +138,7 @@ def _path_writer(plan: Plan) -> Callable[[Any], str]:
     real = {folder: folder.resolve() for folder in {file.parent for file in files}}
     if not (real and place):
         return str
-    own = place.parent if place.suffix.lower() in (".csv", ".tsv", ".txt", ".json", ".jsonl") else place
+    own = place.parent if is_table(place.name) else place
     common = Path(os.path.commonpath(list(real.values())))
     within = {
         folder: path.relative_to(own if common.is_relative_to(own) else common)

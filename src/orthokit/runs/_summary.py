@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from orthokit._core.errors import some
 from orthokit._core.files import log
 from orthokit.data import in_two_classes
 from orthokit.training import Plan
@@ -32,7 +33,9 @@ def warnings(plan: Plan, name: Callable[[Any], str] = str) -> list[str]:
     findings["Images that are also in another class"] = in_two_classes(parts)
     for pair, title in _OVERLAPS.items():
         findings[title] = getattr(plan.data, pair[0]).origins[plan.data.overlaps[pair].numpy()].tolist()
-    return [f"{title}: {len(items):,} ({_some(items, name)})" for title, items in findings.items() if items]
+    return [
+        f"{title}: {len(items):,} ({some(items, _NAMED, name)})" for title, items in findings.items() if items
+    ]
 
 
 def summary(plan: Plan, *, counts: bool = True) -> list[str]:
@@ -63,7 +66,3 @@ def summary(plan: Plan, *, counts: bool = True) -> list[str]:
         *([f"Training images by class: {by_class}.{advice}"] if counts else []),
         f"{network} at {width}×{height} on {where}: {work}.",
     ]
-
-
-def _some(items: Sequence[Any], name: Callable[[Any], str]) -> str:
-    return ", ".join([*map(name, items[:_NAMED]), *(["..."] if len(items) > _NAMED else [])])

@@ -41,8 +41,10 @@ from orthokit.training import Earlier, Plan, TrainResult, fit_frozen, make_plan,
 _ALWAYS = (*LOCAL, "skip_unreadable", "balance", "seed")
 _WHEN_TRAINING = (*STEP_SETTINGS, "epochs", "flip", "validation", "share", "precision")
 # What a run that trains again takes from the first. The rest is derived anew, for the new data.
-_KEPT = ("model", "pretrained", "stages", "width", "head", "codes", "sharpness", "members", "certify")
-_KEPT_TOO = ("tta", "flip", "balance", "seed", "optimizer", "augment", "transform")
+_KEPT = (
+    *("model", "pretrained", "stages", "width", "head", "codes", "sharpness", "members", "certify"),
+    *("tta", "flip", "balance", "seed", "optimizer", "augment", "transform"),
+)
 
 
 def update(
@@ -77,6 +79,8 @@ def update(
             plan = _frozen_plan(file, source, Options(**{**file.options, **given}), world, user)
         else:
             plan = _training_plan(file, source, given, world, user)
+        classes = list(dict.fromkeys([*file.spec.classes, *source.classes]))
+        plan = dataclasses.replace(plan, data=plan.data.with_classes(classes))
         plan = _without_learnt(plan, Seen(seen[0], file.spec.pixels))
         announce(plan, counts=not frozen)
         result = fit_frozen(plan, file.build(user.model), earlier) if frozen else _train_further(plan, file)
@@ -133,8 +137,6 @@ def _backbone(file: ModelFile) -> Backbone:
 
 
 def _frozen_plan(file: ModelFile, source: Source, options: Options, world: World, user: UserCode) -> Plan:
-    if "train" not in source.parts:
-        raise InputError(f"{source.name} has no training split, only {' and '.join(source.parts)}.")
     data = decode_splits(
         source,
         file.spec.pixels,
@@ -144,7 +146,6 @@ def _frozen_plan(file: ModelFile, source: Source, options: Options, world: World
         progress=options.progress,
         known_classes=file.spec.classes,
     )
-    data = data.with_classes(list(dict.fromkeys([*file.spec.classes, *source.classes])))
     options = dataclasses.replace(options, share=1.0, validation=None)
     return Plan(options, _backbone(file), source, data, world, user, frozen=True)
 
@@ -157,12 +158,10 @@ def _training_plan(
             f"This run keeps no features of its images, so update trains it further, and it would forget the "
             f"classes that {source.name} lacks: {missing[:10]}. Add some images of every class."
         )
-    kept = {name: file.options[name] for name in (*_KEPT, *_KEPT_TOO) if name in file.options}
+    kept = {name: file.options[name] for name in _KEPT if name in file.options}
     plan = make_plan(source, Options(**kept | given, init="default"), world, user, backbone=_backbone(file))
     plan.check_options()
-    return plan.with_data(
-        **vars(plan.data.with_classes(list(dict.fromkeys([*file.spec.classes, *source.classes]))))
-    )
+    return plan
 
 
 def _without_learnt(plan: Plan, seen: Seen) -> Plan:
@@ -191,21 +190,24 @@ def _learnt(split: Split, source: Source, seen: Seen) -> Tensor:
 
 
 def _train_further(plan: Plan, file: ModelFile) -> TrainResult:
-    spec, device = plan.config.spec, plan.world.device
-    model: nn.Module = file.build(plan.user.model)
-    if spec.architecture != dataclasses.replace(
-        file.spec.architecture, input_shape=spec.architecture.input_shape
-    ):
-        with seeded(plan.config.seed, device):
-            model = build(spec.architecture, factory=plan.user.model)
-        state = model.state_dict()
-        state.update({n: t for n, t in file.weights.items() if n in state and state[n].shape == t.shape})
-        model.load_state_dict(state)
-        place_(model, spec, device)
-        if (
-            head_kind(spec.architecture.head).fittable
-            and spec.certify is None
-            and spec.architecture.members == 1
-        ):
-            init.fit_head_(model, plan.training_pair(), seed=plan.config.seed)
+    model = file.build(
+        plan.user.model
+    )  # Even if it must grow: this checks that a user's network is the same.
+    new, old = plan.config.spec.architecture, file.spec.architecture
+    if new != dataclasses.replace(old, input_shape=new.input_shape):
+        model = _grown(plan, file)
     return run_experiment(plan, model, to_ship=True)
+
+
+def _grown(plan: Plan, file: ModelFile) -> nn.Module:
+    """Return a model for the new classes, with every old weight that still fits."""
+    spec, device = plan.config.spec, plan.world.device
+    with seeded(plan.config.seed, device):
+        model = build(spec.architecture, factory=plan.user.model)
+    state = model.state_dict()
+    state.update({n: t for n, t in file.weights.items() if n in state and state[n].shape == t.shape})
+    model.load_state_dict(state)
+    place_(model, spec, device)
+    if head_kind(spec.architecture.head).fittable and spec.certify is None and spec.architecture.members == 1:
+        init.fit_head_(model, plan.training_pair(), seed=plan.config.seed)
+    return model

@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 from orthokit import init
-from orthokit._core.isolation import seeded
+from orthokit._core.isolation import seeded, without_tf32
 from orthokit._core.registry import INITIALISERS, lookup
 from orthokit.heads import CodeEnsemble, head_kind
-from orthokit.inference import Evaluation, Scorer, place_, with_heads, without_tf32
+from orthokit.inference import Evaluation, Scorer, place_, with_heads
 from orthokit.models import build, finish_certified_
 from orthokit.training._checkpoint import Checkpointer
 from orthokit.training._evaluate import calibrate, evaluate, fit_detector

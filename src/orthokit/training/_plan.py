@@ -56,9 +56,9 @@ class Plan:
         """Refuse an option that would have no effect, as a run that ignored it would mislead."""
         config, given = self.config, self._options.changed()
         idle = () if config.epochs else (*STEP_SETTINGS, *(() if config.pretrained else ("balance",)))
-        unset = self.with_options(**{name: getattr(Options, name) for name in idle}).config.settings
-        for name in idle:
-            if name in given and given[name] != unset[name] and (name, given[name]) != ("penalty", "none"):
+        unset = self.with_options(**{name: getattr(Options, name) for name in idle})
+        for name in (name for name in idle if name in given):
+            if given[name] != unset.config.settings[name] and (name, given[name]) != ("penalty", "none"):
                 raise InputError(f"{flag(name)} has no effect with --epochs 0. Leave out one of them.")
         if config.keep == "best" and not self.data.val:
             raise InputError("--keep best needs validation images, and there are none.")
@@ -90,19 +90,17 @@ def make_plan(
 ) -> Plan:
     """Choose the backbone, and decode the data for it. ``legacy`` cuts it as version 0.2 did."""
     require_user_code(options, user)
-    if "train" not in source.parts:
-        raise InputError(f"{source.name} has no training split, only {' and '.join(source.parts)}.")
     if options.validation is not None and "val" in source.parts:
         raise InputError(f"{source.name} has its own validation split. Leave --validation unset.")
     options = dataclasses.replace(options, progress=options.progress and world.is_primary)
     if backbone is None:
-        natural = natural_format(source.parts["train"].images, legacy=legacy)
+        natural = natural_format(source.training.images, legacy=legacy)
         if source.white:
             natural = dataclasses.replace(natural, white=source.white, array_range=None)
         if source.file_range and not legacy:
             natural = dataclasses.replace(natural, file_range=source.file_range)
         backbone = choose_backbone(options, natural, user.model)
-    class_size = options.share * len(source.parts["train"].labels) / len(source.classes)
+    class_size = options.share * len(source.training.labels) / len(source.classes)
     frozen = fits_head_alone(options, backbone, class_size)
     uses_all = frozen and not legacy  # Its score is cross-validated, and it has no epoch to choose.
     data = decode_splits(

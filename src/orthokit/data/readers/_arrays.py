@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from orthokit._core.errors import InputError
+from orthokit._core.errors import InputError, some
 from orthokit._core.limits import MOST_ARCHIVE_BYTES
 from orthokit.data.images import channels_last
 from orthokit.data.readers._source import Part, Source
-from orthokit.data.readers.files import doubtful_classes, plain_split, some, words
+from orthokit.data.readers.files import doubtful_classes, plain_split, words
 
 _SPLITS = ("train", "val", "test")
 _KINDS = {

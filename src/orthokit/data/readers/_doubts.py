@@ -4,9 +4,9 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from orthokit._core.errors import InputError
+from orthokit._core.errors import InputError, some
 from orthokit.data.readers._source import Source
-from orthokit.data.readers.files import Doubt, Request, some
+from orthokit.data.readers.files import Doubt, Request
 
 _MOST_TRIED = 24
 

@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from orthokit._core.errors import InputError
+from orthokit._core.errors import InputError, some
 from orthokit.data.readers._source import composed
-from orthokit.data.readers.files import Doubt, File, Layout, Request, other_words, plain_label, some, split_in
+from orthokit.data.readers.files import Doubt, File, Layout, Request, other_words, plain_label, split_in
 from orthokit.data.readers.tables import Row, Table
 
 

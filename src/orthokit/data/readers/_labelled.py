@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from orthokit._core.errors import InputError
+from orthokit._core.errors import InputError, some
 from orthokit.data.readers._doubts import read_or_offer
 from orthokit.data.readers._entries import (
     Entries,
@@ -32,7 +32,6 @@ from orthokit.data.readers.files import (
     list_download,
     read_layout,
     relative,
-    some,
     splits_on_paths,
 )
 from orthokit.data.readers.tables import Locator, Table, find_tables, is_table, is_workbook, read_table

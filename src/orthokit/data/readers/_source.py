@@ -50,6 +50,13 @@ class Source:
     group_column: str = ""
     """How a message names the column that gave the groups."""
 
+    @property
+    def training(self) -> Part:
+        """The training part, which must be there."""
+        if "train" not in self.parts:
+            raise InputError(f"{self.name} has no training split, only {' and '.join(self.parts)}.")
+        return self.parts["train"]
+
     def spelt_as(self, known: Sequence[str]) -> "Source":
         """Return the source with each class that differs from a known one only in case under that name."""
         spare = {name.casefold(): name for name in sorted(set(known) - set(self.classes))}

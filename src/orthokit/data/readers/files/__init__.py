@@ -22,7 +22,7 @@ from orthokit.data.readers.files._names import (
     stem,
     words,
 )
-from orthokit.data.readers.files._request import Doubt, File, Key, Request, relative, some
+from orthokit.data.readers.files._request import Doubt, File, Key, Request, relative
 
 __all__ = [
     "Doubt",
@@ -47,7 +47,6 @@ __all__ = [
     "plain_split",
     "read_layout",
     "relative",
-    "some",
     "split_in",
     "splits_on_paths",
     "stem",

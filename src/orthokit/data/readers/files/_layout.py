@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
+from orthokit._core.errors import some
 from orthokit.data.readers.files._folders import (
     MOST,
     Folder,
@@ -21,7 +22,7 @@ from orthokit.data.readers.files._names import (
     plain_split,
     split_in,
 )
-from orthokit.data.readers.files._request import Doubt, File, Key, Request, some
+from orthokit.data.readers.files._request import Doubt, File, Key, Request
 
 
 @dataclass

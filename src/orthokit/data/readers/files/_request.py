@@ -16,8 +16,6 @@ File = tuple[Key, str]
 Readings = Mapping[str, Mapping[str, str]]
 """What each reading means, and the options that ask for it."""
 
-_SHOWN = 3
-
 
 class Doubt(InputError):
     """A problem that options could settle: by one of the plausible readings, or by a way round it."""
@@ -75,10 +73,3 @@ class Request:
 def relative(file: File) -> str:
     """Return a file's path from the root."""
     return "/".join((*file[0], file[1]))
-
-
-def some(names: Iterable[str]) -> str:
-    """Return the first few names, for a message."""
-    names = list(names)
-    rest = f" and {len(names) - _SHOWN:,} more" if len(names) > _SHOWN else ""
-    return ", ".join(names[:_SHOWN]) + rest

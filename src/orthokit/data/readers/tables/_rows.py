@@ -10,7 +10,7 @@ from os.path import commonprefix
 from pathlib import Path
 from typing import NamedTuple
 
-from orthokit._core.errors import InputError
+from orthokit._core.errors import InputError, some
 from orthokit.data.readers.files import (
     Doubt,
     File,
@@ -20,7 +20,6 @@ from orthokit.data.readers.files import (
     is_missing,
     plain_label,
     relative,
-    some,
     split_in,
 )
 from orthokit.data.readers.tables._cells import Grid, read_grid

@@ -39,13 +39,15 @@ DECAYS = {"sgd": 5e-4, "adam": 0.05}
 
 
 def main():
-    arguments = parser(__doc__).parse_args()
+    arguments = parser(__doc__)
+    arguments.add_argument("--networks", nargs="+", choices=RECIPES, default=list(RECIPES))
+    arguments = arguments.parse_args()
     study = Study(arguments.log, OWN)
     print(hardware())
     for data in arguments.data:
         header("Network", "Start", "Epochs", "Rate", "Accuracy", "Against the default", "Seconds")
-        for model, (optimizer, rates) in RECIPES.items():
-            baseline = None
+        for model in arguments.networks:
+            baseline, (optimizer, rates) = None, RECIPES[model]
             for init, epochs in [*((start, 3) for start in STARTS), ("data", 1)]:
                 settings = {"model": model, "optimizer": optimizer, "init": init, "epochs": epochs}
                 settings["weight_decay"] = DECAYS[optimizer]

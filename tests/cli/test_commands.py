@@ -1,5 +1,7 @@
 import csv
 import json
+import os
+import platform
 import subprocess
 import sys
 from unittest import mock
@@ -117,3 +119,25 @@ def test_the_command_leaves_busy_cores_alone_and_takes_them_back(monkeypatch):
         monkeypatch.setenv("OMP_NUM_THREADS", "3")
         budget()
     assert [call.args[0] for call in chosen.call_args_list] == [1, 3]
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
+def test_the_commands_process_keeps_freed_memory_for_the_next_step():
+    script = """
+import resource, sys
+from orthokit import cli
+if sys.argv[1] == "command":
+    cli.main = lambda: None
+    cli.run()
+for step in range(3):
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    activations = [bytearray(2**24) for _ in range(8)]
+    del activations
+print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+"""
+    untuned = {name: value for name, value in os.environ.items() if name != "GLIBC_TUNABLES"}
+    faults = {
+        kind: int(subprocess.check_output([sys.executable, "-c", script, kind], env=untuned))
+        for kind in ("command", "library")
+    }
+    assert 10 * faults["command"] < faults["library"]

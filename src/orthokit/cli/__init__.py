@@ -1,5 +1,6 @@
 """The ``orthokit`` command: argument parsing and printing."""
 
+import ctypes
 import gc
 import os
 import sys
@@ -10,6 +11,8 @@ from cyclopts import CycloptsError
 from orthokit._core.errors import InputError
 from orthokit._core.files import log
 from orthokit.cli._commands import app
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -35,10 +38,19 @@ def main(arguments: Sequence[str] | None = None) -> None:
 def run() -> None:
     """Run the command as a process of its own, whose settings are ours to choose."""
     gc.set_threshold(100_000)  # Importing torch makes a million objects, and no garbage.
+    _keep_freed_memory()
     try:
         main()
     finally:
         gc.freeze()  # Nor need they be searched at exit.
+
+
+def _keep_freed_memory() -> None:
+    """glibc gives a step's activations back to the kernel, and the next step pays to fault them in again."""
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then asks for huge pages.
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):  # musl has none.
+        mallopt(_M_MMAP_THRESHOLD, 2**25)
+        mallopt(_M_TRIM_THRESHOLD, 2**30)
 
 
 def _stop(message: str, error: BaseException, status: int) -> None:

@@ -266,8 +266,10 @@ def robust_cases(n):
     yield (
         "pgd_attack",
         lambda: analysis.pgd_attack(model, inputs, labels, 0.01, steps=5, restarts=1),
-        "as many gradients",
-        lambda: [plain() for _ in range(5)],
+        "as many input gradients",
+        lambda: [
+            torch.autograd.grad(model(x := inputs.clone().requires_grad_()).sum(), x) for _ in range(10)
+        ],
     )
 
 

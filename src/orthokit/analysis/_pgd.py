@@ -53,23 +53,25 @@ def pgd_attack(
 
         def projected(change: Tensor) -> Tensor:
             lengths = change.norm(dim=1, keepdim=True)
-            moved = clean + change * torch.where(lengths > radii, radii / lengths, 1)
-            return moved.clamp(*bounds) if bounds else moved
+            moved = clean.addcmul(change, torch.where(lengths > radii, radii / lengths, 1))
+            return moved.clamp_(*bounds) if bounds else moved
 
-        best, (lowest, rivals) = clean, margins(clean).sort(1)
+        best, (lowest, rivals) = clean.clone(), margins(clean).sort(1)
         lowest, generator = lowest[:, :1], torch.Generator().manual_seed(seed)
         for run in range(restarts + 1):
             noise = torch.randn(clean.shape, generator=generator, device="cpu").to(clean)
             current = projected(normalize(noise) * radii / 2) if run else clean
             target = rivals[:, (run - 1) % (rivals.shape[1] - 1), None]
             for step in range(steps + 1):
-                with torch.enable_grad():
+                with torch.set_grad_enabled(step < steps):
                     gaps = margins(current := current.detach().requires_grad_())
                     margin = gaps.amin(1, keepdim=True)
-                    (gradient,) = torch.autograd.grad(
-                        (gaps.gather(1, target) if run else margin).sum(), current
-                    )
-                best, lowest = torch.where(margin < lowest, current, best), lowest.minimum(margin)
-                length = radii * (1 + math.cos(math.pi * step / steps)) / 2
-                current = projected(current - clean - length * normalize(gradient, eps=1e-30))
+                    aim = (gaps.gather(1, target) if run else margin).sum()
+                torch.where(margin < lowest, current, best, out=best)
+                lowest = lowest.minimum(margin)
+                if step < steps:
+                    (gradient,) = torch.autograd.grad(aim, current)
+                    length = radii * (1 + math.cos(math.pi * step / steps)) / 2
+                    scale = length / gradient.norm(dim=1, keepdim=True).clamp(min=1e-30)
+                    current = projected((current - clean).addcmul_(gradient, scale, value=-1))
     return best.view(inputs.shape).to(inputs.device), (lowest[:, 0] < 0).to(inputs.device)

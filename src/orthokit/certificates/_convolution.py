@@ -14,7 +14,7 @@ _EPSILON = torch.finfo(torch.float64).eps
 # The search over frequencies ends once the bound on the squared norm is this tight, or its work is spent.
 _TOLERANCE = 4e-4
 _WORK, _FEWEST_FREQUENCIES = 3e8, 200
-_BAND_ENTRIES = 2**20
+_BAND_ENTRIES = 2**17
 # About this many Cholesky factorisations cost as much as one set of eigenvalues.
 _CHOLESKY_GAIN = 6
 
@@ -72,7 +72,7 @@ def _autocorrelation(kernel: Tensor) -> Tensor:
     axes, lags = tuple(range(kernel.ndim - 3)), [2 * taps - 1 for taps in kernel.shape[:-3]]
     if math.prod(lags) == 1:
         return kernel @ kernel.mT
-    response = torch.fft.rfftn(kernel, lags, axes)
+    response = torch.fft.rfftn(kernel, lags, axes).contiguous()
     return torch.fft.fftshift(torch.fft.irfftn(response @ response.mH, lags, axes), axes).contiguous()
 
 
@@ -129,14 +129,19 @@ def _largest_on_grid(lags: Tensor, grid: tuple[int, ...]) -> float:
     """Find eigenvalues only where ``best·I − G`` has no Cholesky factor. In a shuffled order that is rare."""
     frequencies, best = distinct_frequencies(grid)[0], 0.0
     order = torch.randperm(len(frequencies), generator=torch.Generator(), device="cpu")
-    identity = torch.eye(lags.shape[-1], dtype=lags.dtype, device="cpu")
+    size = lags.shape[-1]
     for grams in _grams(lags, frequencies[order]):
-        if best:
-            grams = grams[torch.linalg.cholesky_ex(best * identity - grams).info != 0]
-        if len(grams):
-            best = max(best, torch.linalg.eigvalsh(grams).max().item())
+        grams, count = grams.flatten(0, 1), 1
+        while len(grams):
+            if best:
+                shifted = -grams
+                shifted.diagonal(dim1=1, dim2=2).add_(best)
+                grams = grams[torch.linalg.cholesky_ex(shifted).info != 0]
+            if len(grams):  # Each new best rules out most of the rest. Ties do not, so the count grows.
+                best = max(best, torch.linalg.eigvalsh(grams[:count]).max().item())
+            grams, count = grams[count:], 4 * count
     # A factorisation that succeeds is exact for a matrix within about size²·ε of this one.
-    return best * (1 + 4 * _EPSILON * len(identity) ** 2)
+    return best * (1 + 4 * _EPSILON * size**2)
 
 
 def _eigenvalue_range(lags: Tensor, frequencies: Tensor) -> tuple[float, Tensor]:

@@ -98,7 +98,7 @@ class Study:
         plan = cut(whole, images, tested)
         self.depart(f"About {images or 0:,} training images.", len(plan.data.train) < len(whole.data.train))
         self.depart(f"About {tested or 0:,} test images.", len(plan.data.test) < len(whole.data.test))
-        self.depart("Products are in bfloat16.", plan.config.precision == "bfloat16")
+        self.depart("Training is in mixed bfloat16 precision.", plan.config.precision == "bfloat16")
         return plan.on_device()
 
     def run(

@@ -40,6 +40,7 @@ _ACCURACIES = {
 _RATE, _TUNED_RATES = 3e-5, (3e-5, 1e-3, 3e-2)
 # At medium scale, the models that a CPU cannot take through a whole epoch get this many images.
 _MEDIUM_IMAGES = {"vgg19": 2000, "resnet50": 4000, "alexnet": 8000, "googlenet": 8000, "mit": 8000}
+_CUT_STEPS = 250
 _TUNED = "Default at a tuned rate, {rate:g} (control)"
 _RECIPE = {
     **{
@@ -72,16 +73,10 @@ def accuracy(study: Study) -> Findings:
         except InputError as error:
             study.not_measured.append(str(error))
             models.remove("mit")
-    starts: dict[str, Start] = {
-        "Default": lambda *_: None,
-        "Sup-Walsh": functools.partial(_sup_walsh, study, "tsne"),
-        "The same steps on real images (control)": functools.partial(_real_steps, study),
-        "from_data_ (control)": lambda model, plan: init.from_data_(
-            model, plan.training_pair(), seed=plan.config.seed
-        ),
-    }
 
-    def run(plan: Plan, name: str, arm: str, options: Settings, seed: int) -> Result:
+    def run(
+        plan: Plan, name: str, starts: dict[str, Start], arm: str, options: Settings, seed: int
+    ) -> Result:
         start = arm if arm in starts else "Default"
         key = [plan.source.name, name, pretrained, start]
         return _run(study, plan.with_options(seed=seed, **options), key, starts[start])
@@ -89,12 +84,14 @@ def accuracy(study: Study) -> Findings:
     for source in study.sources(study.chosen(_ACCURACIES, None if study.scale == "paper" else ["mnist"])):
         whole = _plan(study, source)
         for name in models:
-            plan = _shortened(study, whole, name) if medium and name in _MEDIUM_IMAGES else whole
+            is_cut = medium and name in _MEDIUM_IMAGES
+            plan = _shortened(study, whole, name) if is_cut else whole
+            starts = _starts(study, _CUT_STEPS if is_cut else _steps(study))
             compared = list(starts)[:2] if medium and name != "mlp" else starts
             arms: dict[str, list[Candidate]] = {arm: [{}] for arm in compared}
             arms[_TUNED] = [{"rate": rate} for rate in _TUNED_RATES]
-            seeds = study.seeds(3 if medium and plan is whole else 2, 1)
-            results = study.run_arms(arms, functools.partial(run, plan, name), seeds)
+            seeds = study.seeds(3 if medium and not is_cut else 2, 1)
+            results = study.run_arms(arms, functools.partial(run, plan, name, starts), seeds)
             figures = _ACCURACIES[source.name][MODELS.index(name)]
             default, sup_walsh = figures[:2] if plan.config.epochs == 1 else figures[2:]
             setting = f"{name}, {source.name}"
@@ -126,7 +123,7 @@ def embedding(study: Study) -> Findings:
 
         def start(model: nn.Module, plan: Plan) -> None:
             if projection:
-                _sup_walsh(study, projection, model, plan)
+                _sup_walsh(study, _steps(study), projection, model, plan)
             found = analysis.survey(model, plan.loader(plan.data.test)).separation()
             figures.update(
                 distance=found.centroid_distance, cosine=found.centroid_cosine, between=found.between_share
@@ -168,7 +165,8 @@ def _plan(study: Study, source: Source) -> Plan:
 
 def _shortened(study: Study, plan: Plan, name: str) -> Plan:
     images = _MEDIUM_IMAGES[name]
-    study.depart(f"{name} has an epoch of about {images:,} images, and 500 test images.")
+    study.depart(f"{name} has an epoch of about {images:,} images, after {_CUT_STEPS} Sup-Walsh steps.")
+    study.depart("The models with a short epoch have 500 test images.")
     return cut(plan, images, 500)
 
 
@@ -194,24 +192,33 @@ def _run(study: Study, plan: Plan, key: list[Any], start: Start, figures: Result
     return study.run(swapped, [*key, "the authors' layers"], model, measure)
 
 
-def _sup_walsh(study: Study, projection: Any, model: nn.Module, plan: Plan) -> None:
-    use_bfloat16 = plan.config.precision == "bfloat16"
-    with torch.autocast(plan.world.device.type, torch.bfloat16, use_bfloat16, cache_enabled=False):
-        init.sup_walsh_(
-            model,
-            plan.training_pair(),
-            steps=_steps(study),
-            projection=projection,
-            seed=plan.config.seed,
-            progress=study.progress,
-        )
+def _starts(study: Study, steps: int) -> dict[str, Start]:
+    return {
+        "Default": lambda *_: None,
+        "Sup-Walsh": functools.partial(_sup_walsh, study, steps, "tsne"),
+        "The same steps on real images (control)": functools.partial(_real_steps, steps),
+        "from_data_ (control)": lambda model, plan: init.from_data_(
+            model, plan.training_pair(), seed=plan.config.seed
+        ),
+    }
 
 
-def _real_steps(study: Study, model: nn.Module, plan: Plan) -> None:
+def _sup_walsh(study: Study, steps: int, projection: Any, model: nn.Module, plan: Plan) -> None:
+    init.sup_walsh_(
+        model,
+        plan.training_pair(),
+        steps=steps,
+        projection=projection,
+        seed=plan.config.seed,
+        progress=study.progress,
+    )
+
+
+def _real_steps(steps: int, model: nn.Module, plan: Plan) -> None:
     """As many Adam steps as Sup-Walsh takes, each on as many real images."""
     size, train = len(plan.data.classes), plan.data.train
-    rows = torch.randint(len(train), (size * _steps(study),)).numpy()
-    steps = plan.with_data(train=train.take(rows), val=plan.data.val.take(slice(0)))
+    rows = torch.randint(len(train), (size * steps,)).numpy()
+    sample = plan.with_data(train=train.take(rows), val=plan.data.val.take(slice(0)))
     train_model(
-        steps.with_options(optimizer="adam", momentum=0.9, rate=_RATE, batch_size=size, epochs=1), model
+        sample.with_options(optimizer="adam", momentum=0.9, rate=_RATE, batch_size=size, epochs=1), model
     )

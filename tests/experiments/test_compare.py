@@ -171,3 +171,15 @@ def test_an_impossible_budget_is_refused_before_any_training(tmp_path):
         with pytest.raises(ok.InputError, match="Raise --minutes"):
             ok.compare("digits", out=tmp_path, minutes=1e-3, **QUICK)
     assert (pilot.call_count, list(tmp_path.iterdir())) == (0, [])
+
+
+def test_with_no_time_to_search_only_the_seeds_are_trained(tmp_path, write_folder):
+    folder = write_folder(tmp_path / "data", {"a": 0, "b": 1})
+    budget = {"options": {"epochs": 1}, "arms": ["baseline", "penalty"], "search_runs": 1, "minutes": 1}
+    with (
+        mock.patch.object(_compare, "fit_budget", return_value=budget),
+        mock.patch.object(_trials, "train_model", side_effect=_trials.train_model) as trained,
+    ):
+        found = ok.compare(folder, out=tmp_path / "out", seeds=2, **QUICK)
+    assert trained.call_count == 4
+    assert "no time to tune" in found.method

@@ -34,8 +34,8 @@ def test_the_first_arm_is_the_baseline_and_the_last_is_the_control():
     findings = Findings({"Accuracy": "accuracy"})
     findings.judge("set", {arm: [{"accuracy": x} for x in own] for arm, own in scores.items()}, "Method", 3)
     assert findings.verdicts == [
-        "set: holds only against the untuned baseline. Method is +1.00 ± 0.50 from the first arm, "
-        "where the paper has +3.00, and -2.00 ± 0.00 from the last."
+        "set: holds only against the untuned baseline. Method is +1.00 ± 0.50 against Plain, "
+        "where the paper has +3.00, and -2.00 ± 0.00 against Tuned."
     ]
 
 
@@ -67,3 +67,17 @@ def test_squeezenets_scores_outlive_the_papers_first_steps():
         cross_entropy(scores := model(batch), labels).backward()
         optimizer.step()
     assert (scores > 0).float().mean() > 0.5
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [
+        ("sup-walsh-accuracy", "Choose from alexnet, .*mlp"),
+        ("ocl-latents", "Leave"),
+        ("ocnn-inpainting", "Leave"),
+    ],
+)
+def test_a_misspelt_choice_is_refused_before_any_run(name, advice, tmp_path):
+    with pytest.raises(ok.InputError, match=f"--only mpl matches nothing.*{advice}"):
+        ok.reproduce(name, "smoke", only=["mpl"], out=tmp_path, progress=False)
+    assert not list(tmp_path.glob("*/runs.jsonl"))

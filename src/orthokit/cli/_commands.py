@@ -224,7 +224,8 @@ def reproduce(
 
     Args:
         experiment: A name from the list.
-        scale: smoke takes seconds and no network, quick takes minutes, and paper is the published protocol.
+        scale: smoke takes seconds and no network, quick minutes, and medium about an hour.
+            paper is the published protocol.
         data: NAME=PATH, to read a set from a folder or an .npz file instead of downloading it.
         out: The folder for the tables and figures. Repeating a command continues it.
         seeds: Runs of each arm, instead of the scale's.

@@ -45,14 +45,14 @@ def fit_budget(
     """
     count, fewest, reading = len(plan.data.train), options.epochs or 1, time.perf_counter() - start
     least = min(1, _FEWEST_IN_A_CLASS * len(plan.data.classes) / count)
-    folds, fast = max(1, len(search_folds(plan))), [name for name in arms if name != SLOWEST]
+    folds, fast = max(1, len(search_folds(plan, SEARCH_RUNS))), [name for name in arms if name != SLOWEST]
     plan = plan.on_device()
     costs = dict.fromkeys(fast, glance := _glance(plan))
 
     def seconds(names: list[str], search_runs: int, seeds: int, epochs: int, share: float) -> float:
         # The best model is trained once more, to be saved. A start is fitted to a sample of the images.
         tested = seeds + 1 / len(names)
-        runs = tested + (folds * search_runs if folds > 1 or search_runs > 1 else 0)
+        runs = tested + (folds * search_runs if search_runs > 1 else 0)
         fitted = min(share * count, 5000 if plan.config.pretrained else 2000)
         sizes = _scored(plan, share)
         scored = runs * (fitted + (epochs + 1) * sizes["val"]) + seeds * sizes["test"]
@@ -64,8 +64,10 @@ def fit_budget(
 
     needed = seconds(fast, 1, 2, fewest, least) / 60
     if minutes is not None and minutes < needed:
+        # The next look at the machine may find it busier.
         raise InputError(
-            f"This comparison needs at least {math.ceil(10 * needed) / 10:g} minutes here. Raise --minutes."
+            f"This comparison needs at least {math.ceil(10 * needed) / 10:g} minutes here. "
+            f"Raise --minutes to {math.ceil(2 * needed)}, or use a smaller --size or --model."
         )
     timed = list(arms) if minutes is None or 60 * minutes >= _SLOWEST_FROM else fast
     affordable = _PILOT_SHARE * 60 * (minutes or _LEAST_MINUTES) / len(timed) / glance.image

@@ -209,21 +209,23 @@ def _verdict(arms: list[Arm], plan: Plan, *, is_tuned: bool) -> str:
 
 
 def _method(plan: Plan, search_runs: int, seeds: int, comparisons: int, dropped: list[str]) -> str:
-    config, usual, folds = plan.config, plan.with_options(epochs=None).config.epochs, len(search_folds(plan))
-    validation = f"{folds}-fold cross-validation" if folds else "validation"
-    search = (
-        f"{search_runs} settings to choose from by {validation}" if search_runs > 1 else "no time to be tuned"
+    config, usual = plan.config, plan.with_options(epochs=None).config.epochs
+    folds = len(search_folds(plan, search_runs))
+    validation = (
+        f"{folds}-fold cross-validation, which gives the Validation column" if folds else "validation"
     )
-    short = (
-        f" (train would take {usual}, and short runs favour a good start)" if config.epochs < usual else ""
-    )
+    search = f"Each arm chose among {search_runs} settings by {validation}."
+    short = f" ({usual} are usual, and short runs favour a good start)" if config.epochs < usual else ""
     epochs = "1 epoch" if config.epochs == 1 else f"{config.epochs} epochs"
     sentences = [
-        f"Each arm had {search}, then {seeds} seeds of {epochs}{short} on {len(plan.data.train):,} images.",
+        search if search_runs > 1 else "There was no time to tune the arms.",
+        f"Each ran {seeds} seeds of {epochs}{short} on {len(plan.data.train):,} training images.",
         f"The {comparisons} intervals hold together 95% of the time, allowing for the seeds and for the "
         f"{len(plan.data.test):,} test images.",
         *(f"There was no time for {name}." for name in dropped),
     ]
+    if config.pretrained:
+        sentences.append("Every arm fine-tunes the network, which train does not do with few images.")
     if config.settings["balance"]:
         sentences.append("Accuracies are means over the classes.")
     return " ".join(sentences)

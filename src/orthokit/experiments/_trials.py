@@ -43,9 +43,9 @@ class Arm:
     """How many of its runs diverged. They count as wrong on every image."""
 
 
-def search_folds(plan: Plan) -> Folds:
-    """Return the folds on which settings are chosen, or none if the validation split is large enough."""
-    if len(plan.data.val) >= _FEWEST_VALIDATED or plan.legacy:
+def search_folds(plan: Plan, search_runs: int) -> Folds:
+    """Return folds to choose settings on, if there is a search and too little to validate on."""
+    if len(plan.data.val) >= _FEWEST_VALIDATED or plan.legacy or search_runs == 1:
         return []
     return plan.data.folds(min(_FOLDS, len(np.unique(plan.data.train.identities.families))))
 
@@ -61,7 +61,7 @@ def run_arms(
     progress: bool,
 ) -> tuple[list[Arm], Settings, int]:
     """Return each arm's result, the options of the run to ship, and how many seeds there was time for."""
-    folds, plan, first = search_folds(plan), plan.on_device(), plan.config.seed + 1
+    folds, plan, first = search_folds(plan, search_runs), plan.on_device(), plan.config.seed + 1
     with progress_bar("Comparing", len(arms) * (search_runs + seeds), show=progress) as advance:
 
         def trial(_: str, settings: Settings, seed: int | None) -> Result:

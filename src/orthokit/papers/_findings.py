@@ -47,13 +47,13 @@ class Findings:
 
         The last arm is the tuned control.
         """
-        key, (first, *_, last) = next(iter(self.columns.values())), arms.values()
+        key, (first, *_, last) = next(iter(self.columns.values())), arms
         lead, over_control = (
-            paired_difference(values(arms[arm], key), values(other, key)) for other in (first, last)
+            paired_difference(values(arms[arm], key), values(arms[other], key)) for other in (first, last)
         )
         self.verdicts.append(
-            f"{setting}: {verdict(lead, over_control, effect)}. {arm} is {lead} from the first arm, "
-            f"where the paper has {effect:+.2f}, and {over_control} from the last."
+            f"{setting}: {verdict(lead, over_control, effect)}. {arm} is {lead} against {first}, "
+            f"where the paper has {effect:+.2f}, and {over_control} against {last}."
         )
 
     def plot_differences(self, arms: Arms) -> Any:

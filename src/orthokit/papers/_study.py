@@ -53,7 +53,7 @@ class Study:
     def epochs(self, quick: int, paper: int) -> int:
         """Return the epochs of each run."""
         epochs = self.asked_epochs or self.pick(1, quick, paper)
-        self.depart(f"{epochs} epochs, not {paper}.", epochs != paper)
+        self.depart(f"{epochs} of the paper's {paper} epochs.", epochs != paper)
         return epochs
 
     def chosen(self, names: Iterable[str], usual: Iterable[str] | None = None) -> list[str]:
@@ -61,6 +61,12 @@ class Study:
         names = list(names)
         self.choices.update(names)
         return [name for name in names if name in self.only] or list(names if usual is None else usual)
+
+    def check_only(self) -> None:
+        """Refuse a name in ``only`` that the experiment has not offered."""
+        for name in sorted(set(self.only) - self.choices):
+            offered = f"Choose from {', '.join(sorted(self.choices))}" if self.choices else "Leave it out"
+            raise InputError(f"--only {name} matches nothing in this experiment. {offered}.")
 
     def depart(self, departure: str, applies: bool = True) -> None:
         """Note a difference from the paper."""
@@ -109,6 +115,7 @@ class Study:
         measure: Measure | None = None,
     ) -> Result:
         """Train through the one loop. ``key`` stands for what the plan leaves out: the model and measure."""
+        self.check_only()
         key = json.loads(json.dumps([key, plan.data.digest(), plan.config.settings, self.world.device.type]))
 
         def compute() -> Result:
@@ -144,6 +151,7 @@ class Study:
         seeds: Iterable[int],
     ) -> dict[str, list[Result]]:
         """Return each arm's results. Those with several candidates are first tuned with seed 0."""
+        self.check_only()
         tuned = tune_and_repeat(arms, lambda arm, settings, seed: run(arm, settings, seed or 0), seeds)
         return {arm.format(**settings): runs for arm, (settings, runs) in tuned.items()}
 

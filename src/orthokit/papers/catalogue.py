@@ -107,8 +107,9 @@ EXPERIMENTS = {
 
 def listing() -> str:
     """Return a line for each experiment, under a header."""
-    rows = [("Experiment", "Claim", "quick, on one core", "medium", "paper, for a GPU")]
+    rows = [("Experiment", "Claim", "quick, on one core", "medium, on one core", "paper, for a GPU")]
     for name, one in EXPERIMENTS.items():
         medium = f"{one.medium_minutes} min" if one.medium_minutes else ""
         rows.append((name, one.claim, f"{one.quick_minutes} min", medium, one.paper_cost))
-    return f"{Table(rows[0], rows[1:])}\n\nAt --scale smoke, each takes seconds and needs no network."
+    note = "Only each paper's central claim has --scale medium. At smoke, each takes seconds and no network."
+    return f"{Table(rows[0], rows[1:])}\n\n{note}"

@@ -89,7 +89,6 @@ def _check(experiment: str, scale: str, places: Mapping[str, str], *counts: int 
 
 
 def _notes(study: Study, findings: Findings) -> list[str]:
-    ignored = sorted(set(study.only) - study.choices)
     most = max(findings.seeds)
     seeds = "Seed 0" if most == 1 else f"Seeds 0 to {most - 1}"
     if len(findings.seeds) > 1:
@@ -98,7 +97,6 @@ def _notes(study: Study, findings: Findings) -> list[str]:
     return [
         f"{seeds}, at {study.scale} scale, on {describe(study.world.device)}, "
         f"in {study.cache.seconds / 60:.1f} minutes.{interval}",
-        *([f"- --only {' '.join(ignored)} matched nothing, and had no effect."] if ignored else []),
         *(f"- Verdict on {verdict}" for verdict in findings.verdicts),
         *(f"- Not measured: {note}" for note in study.not_measured),
         *(f"- Departure: {note}" for note in study.departures),

@@ -59,6 +59,8 @@ def summary(plan: Plan, *, counts: bool = True) -> list[str]:
     if config.pretrained and not config.epochs:
         work = "a fitted head, with no fine-tuning"
     network = f"Pretrained {architecture.name}" if config.pretrained else architecture.name
+    if config.spec.certify is not None:
+        network = "The orthogonal network, from scratch,"
     advice = " If rare classes matter, add --balance." if uneven else ""
     return [
         *([f"Read: {plan.source.reading}."] if plan.source.reading else []),

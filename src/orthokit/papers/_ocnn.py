@@ -36,7 +36,7 @@ _SCHEDULES = {
     "steps": "divided by 5 after 30, 60 and 80% of the run",
     "linear": "reached after 15% of the run and then falling to zero",
 }
-_DECAY_MULTIPLES = (1, 3, 10)
+_DECAY_MULTIPLES = (1, 3, 10, 30)
 
 
 def accuracy(study: Study) -> Findings:

@@ -72,3 +72,11 @@ def test_the_generated_pages_are_current(monkeypatch):
     monkeypatch.setattr(ok.init, "sup_walsh_", sup_walsh_)
     for page, write in runpy.run_path(str(ROOT / "docs/generate.py"))["PAGES"].items():
         assert (ROOT / "docs" / page).read_text("utf-8") == write(), "Run python docs/generate.py"
+
+
+def test_the_readmes_picture_is_drawn_from_the_docs_tables():
+    lead, readme = runpy.run_path(str(ROOT / "docs/lead.py")), (ROOT / "README.md").read_text("utf-8")
+    assert f"{lead['certified']()['orthokit']}%" in readme
+    constraint = next(ratios for job, ratios in lead["ratios"]().items() if job.startswith("Keep"))
+    assert f"{min(constraint):.1f} to {max(constraint):.1f} times cheaper" in readme
+    assert len(lead["draw"]().axes) == 2

@@ -26,7 +26,7 @@ EXPERIMENTS = {
         _OCL_SETS,
         9,
         "96 runs of 200 epochs",
-        medium_minutes=45,
+        medium_minutes=52,
     ),
     "ocl-beta": Experiment(
         "_ocl.beta", "β = 0.9 is the best mix of the two losses", _OCL_SETS, 6, "192 runs of 200 epochs"
@@ -47,7 +47,7 @@ EXPERIMENTS = {
         ("cifar100", "images"),
         12,
         "84 runs of 200 epochs",
-        medium_minutes=45,
+        medium_minutes=48,
     ),
     "ocnn-spectrum": Experiment(
         "_ocnn_uses.spectrum",
@@ -93,7 +93,7 @@ EXPERIMENTS = {
         _OCL_SETS[:3],
         9,
         "147 runs of 10 epochs",
-        medium_minutes=80,
+        medium_minutes=70,
     ),
     "sup-walsh-embedding": Experiment(
         "_sup_walsh.embedding",

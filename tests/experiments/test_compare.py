@@ -175,8 +175,10 @@ def test_an_impossible_budget_is_refused_before_any_training(tmp_path):
 
 def test_with_no_time_to_search_only_the_seeds_are_trained(tmp_path, write_folder):
     folder = write_folder(tmp_path / "data", {"a": 0, "b": 1})
-    budget = {"options": {"epochs": 1}, "arms": ["baseline", "penalty"], "search_runs": 1, "minutes": 1}
+    arms = {"baseline": {"head": "linear"}, "code head": {"head": "code"}}
+    budget = {"options": {"epochs": 1}, "arms": list(arms), "search_runs": 1, "minutes": 1}
     with (
+        mock.patch.object(_compare, "arms_for", return_value=arms),
         mock.patch.object(_compare, "fit_budget", return_value=budget),
         mock.patch.object(_trials, "train_model", side_effect=_trials.train_model) as trained,
     ):

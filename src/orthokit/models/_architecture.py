@@ -51,7 +51,7 @@ class Architecture:
         """
         return self.name != CUSTOM and not (self.name == "cifar-resnet18" and self.width < 0.25)
 
-    def telling_layers(self, model: nn.Module) -> list[nn.Module]:
+    def telling_layers(self, model: nn.Module) -> list[nn.Conv2d]:
         """Return the hidden layers whose inputs tell an unknown image better than the classifier's does."""
         # Trained on few classes, swift's last layer keeps little else.
         parts = model.modules() if self.name == "swift" else ()

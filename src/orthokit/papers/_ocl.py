@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -31,7 +32,7 @@ _BY_BETA = {
     "cifar10": (89.86, 88.44, 88.31, 88.42, 88.36, 89.92, 88.69),
     "svhn": (94.16, 94.05, 94.04, 94.03, 94.58, 94.75, 94.39),
 }
-_RECIPE = {
+_RECIPE: dict[str, Any] = {
     **{"model": "ocl", "head": "linear", "init": "default", "optimizer": "adam", "rate": 1e-3},
     **{"schedule": "constant", "weight_decay": 0, "label_smoothing": 0, "keep": "best"},
     **{"shift": 0, "flip": False, "cutout": 0},

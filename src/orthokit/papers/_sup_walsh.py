@@ -42,7 +42,7 @@ _RATE, _TUNED_RATES = 3e-5, (3e-5, 1e-3, 3e-2)
 _MEDIUM_IMAGES = {"vgg19": 2000, "resnet50": 4000, "alexnet": 8000, "googlenet": 8000, "mit": 8000}
 _CUT_STEPS = 250
 _TUNED = "Default at a tuned rate, {rate:g} (control)"
-_RECIPE = {
+_RECIPE: dict[str, Any] = {
     **{
         "head": "linear",
         "init": "default",

@@ -55,6 +55,22 @@ def test_intervals_match_scipys():
     assert (found.mean - found.reach, found.mean + found.reach) == pytest.approx(expected)
 
 
+def test_two_seeds_that_tie_give_no_interval():
+    difference = paired_difference([71.6, 73.2], [19.0, 20.6])
+    assert (str(difference), difference.verdict) == ("+52.60", "cannot tell")
+
+
+def test_the_same_answers_on_few_images_leave_doubt():
+    answers = np.full((3, 20), 100)
+    highest = stats.binomtest(0, 20, alternative="less").proportion_ci(0.95).high
+    assert paired_difference(answers, answers) == pytest.approx((0, 100 * highest))
+
+
+@pytest.mark.parametrize("shape", [(6,), (2, 20)])
+def test_winning_every_one_of_many_times_is_better(shape):
+    assert paired_difference(np.ones(shape), np.zeros(shape)).verdict == "better"
+
+
 @pytest.fixture(scope="module")
 def planted(tmp_path_factory):
     """A real comparison, in which one arm's penalty is so strong that it cannot learn."""

@@ -30,12 +30,12 @@ def test_a_verdict_on_a_claimed_gain_of_two_points(lead, over_control, expected)
 
 
 def test_the_first_arm_is_the_baseline_and_the_last_is_the_control():
-    scores = {"Plain": (90, 91, 90.6), "Method": (91, 92.2, 91.4), "Tuned": (93, 94.2, 93.4)}
+    scores = {"Plain": (90, 91, 90.6), "Method": (91, 92.2, 91.4), "Tuned": (93, 94.4, 93.2)}
     findings = Findings({"Accuracy": "accuracy"})
     findings.judge("set", {arm: [{"accuracy": x} for x in own] for arm, own in scores.items()}, "Method", 3)
     assert findings.verdicts == [
         "set: holds only against the untuned baseline. Method is +1.00 ± 0.50 against Plain, "
-        "where the paper has +3.00, and -2.00 ± 0.00 against Tuned."
+        "where the paper has +3.00, and -2.00 ± 0.50 against Tuned."
     ]
 
 

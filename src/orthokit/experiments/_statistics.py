@@ -30,7 +30,8 @@ def paired_difference(scores: ArrayLike, baseline: ArrayLike, comparisons: int =
     """Compare scores of shape ``(seeds,)``, or ``(seeds, images)``, that share their seeds and images.
 
     The intervals of all ``comparisons`` hold together 95% of the time (Bonferroni). Given each image's
-    score, the interval allows for the luck of the test images as well as that of the seeds.
+    score, the interval allows for the luck of the test images as well as that of the seeds. One seed gives no
+    interval (an infinite ``reach``), and nor do a few that all gain exactly the same.
 
     >>> difference = paired_difference([91.0, 92.2, 91.4], [90.0, 91.0, 90.6])
     >>> str(difference), difference.verdict
@@ -45,8 +46,14 @@ def paired_difference(scores: ArrayLike, baseline: ArrayLike, comparisons: int =
         )
     gaps = (ours - theirs).reshape(len(ours), -1)
     seeds, images = gaps.shape
-    if seeds < 2:
+    error_rate = _ERROR_RATE / comparisons
+    # Counts of right answers can tie by chance. That leaves no spread, and only the signs as evidence.
+    is_tied = images == 1 and np.allclose(gaps, gaps[0], rtol=1e-9, atol=0)
+    if seeds < 2 or (is_tied and 2.0 ** (1 - seeds) > error_rate):
         return Difference(float(gaps.mean()), math.inf)
+    if images > 1 and not gaps.any():
+        # So large a share of images could differ with none of them among these (Clopper and Pearson).
+        return Difference(0.0, float(np.abs(ours).max() * (1 - error_rate ** (1 / images))))
     by_seed, by_image = gaps.mean(1), gaps.mean(0)
     parts = [(by_seed.var(ddof=1) / seeds, seeds - 1)]
     if images > 1:
@@ -57,6 +64,6 @@ def paired_difference(scores: ArrayLike, baseline: ArrayLike, comparisons: int =
         of_images = max(0, by_image.var(ddof=1) / images - noise)
         parts = [(max(noise, parts[0][0]), seeds - 1), (of_images, images - 1)]
     # Each part has its own quantile (Banerjee): with few seeds, pooled degrees of freedom promise too much.
-    level = 1 - _ERROR_RATE / (2 * comparisons)
+    level = 1 - error_rate / 2
     reach = math.sqrt(sum(stdtrit(freedom, level) ** 2 * variance for variance, freedom in parts))
     return Difference(float(gaps.mean()), reach)

@@ -20,6 +20,9 @@ def test_each_experiment_runs_offline_with_a_control_and_is_not_run_twice(name, 
     assert any("control" in row[1] or row[1] == "noise" for row in result.table.rows)
     assert not any("diverged" in row for row in result.table.rows)
     assert "Departure" in (result.path / "results.md").read_text()
+    assert any("Verdict" in note for note in result.notes) == name.endswith(
+        ("accuracy", "retrieval", "inpainting")
+    )
     assert list(result.path.glob("*.png"))
     cache = (result.path / "runs.jsonl").read_bytes()
     assert ok.reproduce(name, "smoke", out=tmp_path, progress=False).table == result.table

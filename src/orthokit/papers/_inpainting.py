@@ -18,6 +18,7 @@ from orthokit.papers._unsupervised import adam, tuned_arms
 
 _BLOCKS = 16  # On each side. A fifth of them are hidden for the test, and a tenth for validation.
 _CHECKS = 20
+_PAPERS_GAIN = 4.3
 
 
 def inpainting(study: Study) -> Findings:
@@ -45,7 +46,8 @@ def inpainting(study: Study) -> Findings:
             functools.partial(_fit, photo, draws, width, steps),
             (1e-6, 1e-4),
         )
-        findings.add(file.stem, results, {CONVOLUTION: "+4.3"})
+        findings.add(file.stem, results, {CONVOLUTION: f"+{_PAPERS_GAIN}"})
+        findings.judge(file.stem, results, CONVOLUTION, _PAPERS_GAIN)
         checks = list(range(steps // _CHECKS, steps + 1, steps // _CHECKS))
         panels[f"{file.stem}: PSNR"] = {arm: (checks, runs[0]["curve"]) for arm, runs in results.items()}
     findings.figures["psnr"] = report.plot_lines(panels, "Step")

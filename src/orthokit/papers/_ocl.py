@@ -47,14 +47,14 @@ def accuracy(study: Study) -> Findings:
     findings = Findings(columns)
     arms: dict[str, list[Candidate]] = {"Plain": [{}], "Dropout": [{}], "OCL": [{"head": "ocl"}], **_CONTROL}
 
-    if medium := study.scale == "medium":
+    if study.scale == "medium":
         del arms["Dropout"]
 
     def run(plan: Plan, arm: str, options: Settings, seed: int) -> Result:
         key, model = [plan.source.name, arm], _with_dropout if arm == "Dropout" else None
         return study.run(plan.with_options(seed=seed, **options), key, model, _margin_and_memory)
 
-    for source in study.sources(study.chosen(_ACCURACIES, ["cifar10"] if medium else None)):
+    for source in study.sources(study.chosen(_ACCURACIES, study.pick(None, None, None, medium=["cifar10"]))):
         plan = _plan(study, source, 5000, 8)
         results = study.run_arms(arms, functools.partial(run, plan), study.seeds(paper=6))
         paper = dict(zip(("Plain", "Dropout", "OCL"), _ACCURACIES[source.name], strict=True))
@@ -149,19 +149,22 @@ def _plan(study: Study, source: Source, quick_images: int | None, quick_epochs: 
     study.depart("The paper gives no widths. Ours are 64, 128 and 256, with a latent of 255.")
     study.depart("The set's own test split, not a new 80/20 one.", source.name in _ACCURACIES)
     study.depart("Batches of 50, not 200.", study.scale != "paper")
-    options = _RECIPE | {"batch_size": study.pick(50, 50, 200)}
+    study.depart(
+        study.pick("A sixteenth", "A quarter", "", medium="Half") + " of those widths.",
+        study.scale != "paper",
+    )
+    options = _RECIPE | {
+        "batch_size": study.pick(50, 50, 200),
+        "width": study.pick(0.0625, 0.25, 1.0, medium=0.5),
+    }
     if study.scale == "medium":
-        study.depart("Half of those widths.")
         study.depart("To pass 85% in few epochs, CIFAR-10 is mirrored and the learning rate falls to zero.")
-        options |= {"width": 0.5, "schedule": "linear", "flip": source.name == "cifar10"}
-        return study.plan(source, None, epochs=study.epochs(7, 200), **options)
-    study.depart("A quarter of those widths.", study.scale != "paper")
+        options |= {"schedule": "linear", "flip": source.name == "cifar10"}
     return study.plan(
         source,
-        study.pick(None, quick_images, None),
-        study.pick(None, 5000, None),
-        width=study.pick(0.0625, 0.25, 1.0),
-        epochs=study.epochs(quick_epochs, 200),
+        study.pick(None, quick_images, None, medium=None),
+        study.pick(None, 5000, None, medium=None),
+        epochs=study.epochs(quick_epochs, 200, medium=7),
         **options,
     )
 

@@ -43,16 +43,17 @@ def accuracy(study: Study) -> Findings:
     """The three arms at six shares of CIFAR-100's labels, or on all of any other ``images``."""
     own = "images" in study.places
     source = study.source("images" if own else "cifar100")
-    medium = study.scale == "medium"
-    plan = resnet_plan(study, source, *((None, 30) if medium else (10_000, 6)))
-    if medium:  # It is scored after every epoch, and would be as large as the training split.
+    plan = resnet_plan(study, source, 10_000, 6)
+    if (
+        study.scale == "medium"
+    ):  # It is scored after every epoch, and would be as large as the training split.
         plan = plan.with_data(val=plan.data.val.share(0.4))
     findings, lines = Findings({"Test accuracy": "accuracy", "Seconds": "seconds"}), {}  # type: ignore[var-annotated]
-    usual = ["100%"] if own or study.scale == "smoke" else ["10%"] if medium else None
+    usual = ["100%"] if own else study.pick(["100%"], None, None, medium=["10%"])
     for share in study.chosen(_ACCURACIES, usual):
         percent = int(share[:-1])
         part = plan.with_data(train=plan.data.train.share(percent / 100))
-        results = run_arms(study, part, source.name, quick_seeds=3 if medium else 2)
+        results = run_arms(study, part, source.name, quick_seeds=2)
         paper = (
             {CONVOLUTION: "+1 on ImageNet"} if own else dict(zip(results, _ACCURACIES[share], strict=False))
         )
@@ -75,7 +76,7 @@ def resnet_plan(
     side = min(natural.height, natural.width)
     options: dict[str, Any] = {"model": "cifar-resnet18", "batch_size": 128, "weight_decay": 5e-4}
     if study.scale != "paper":
-        side = min(side, 32 if study.scale == "medium" else 16)
+        side = min(side, study.pick(16, 16, side, medium=32))
         options |= {"width": study.pick(0.0625, 0.25, 1), "size": side, "batch_size": 64}
         study.depart(
             f"A ResNet-18 of {options['width']:g} times the width, at {side} px, with batches of 64."
@@ -89,7 +90,7 @@ def resnet_plan(
             "weight_decay": 1e-4,
         }
         study.depart("Photos are stretched to 224 px, shifted and mirrored, with no random crops.")
-    schedule = "linear" if study.scale == "medium" else "steps"
+    schedule = study.pick("steps", "steps", "steps", medium="linear")
     study.depart(f"The recipe is a common one: SGD at 0.1, {_SCHEDULES[schedule]}.")
     study.depart(
         "The penalty has the authors' strength (0.1, unsquared) and layers, but the paper's formula, "
@@ -109,8 +110,10 @@ def resnet_plan(
         "flip": True,
         "cutout": 0,
     }
-    epochs = study.epochs(quick_epochs, 90 if options["model"] == "resnet34" else 200)
-    return study.plan(source, study.pick(None, quick_images, None), epochs=epochs, **options | changes)
+    epochs = study.epochs(quick_epochs, 90 if options["model"] == "resnet34" else 200, medium=30)
+    return study.plan(
+        source, study.pick(None, quick_images, None, medium=None), epochs=epochs, **options | changes
+    )
 
 
 def run_arms(
@@ -124,7 +127,7 @@ def run_arms(
         CONVOLUTION: [{"penalty": "conv"} | penalty],
         CONTROL: [{"weight_decay": multiple * plan.config.weight_decay} for multiple in _DECAY_MULTIPLES],
     }
-    return study.run_options(plan, arms, key, study.seeds(quick_seeds), measure)
+    return study.run_options(plan, arms, key, study.seeds(quick_seeds, medium=3), measure)
 
 
 def run_constrained(study: Study, plan: Plan, key: Any, measure: Measure) -> Arms:

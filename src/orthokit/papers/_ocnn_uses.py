@@ -20,6 +20,7 @@ from orthokit.papers._study import Measure, Study
 from orthokit.training import Plan, TrainResult
 
 _GRID, _PASTED = 3, 2
+_RETRIEVAL_GAIN = 3
 
 
 def spectrum(study: Study) -> Findings:
@@ -87,7 +88,9 @@ def retrieval(study: Study) -> Findings:
 
     results = run_arms(study, plan, source.name, measure)
     findings = Findings({"Top-5": "top5", "Top-1": "top1", "NMI": "nmi"})
-    findings.add(f"{half} unseen classes", results, {CONVOLUTION: "+3"})
+    setting = f"{half} unseen classes"
+    findings.add(setting, results, {CONVOLUTION: f"+{_RETRIEVAL_GAIN}"})
+    findings.judge(setting, results, CONVOLUTION, _RETRIEVAL_GAIN)
     findings.figures["differences"] = findings.plot_differences(results)
     return findings
 

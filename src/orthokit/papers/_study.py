@@ -5,6 +5,7 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import EllipsisType
 from typing import Any, TypeVar
 
 from torch import nn
@@ -13,7 +14,7 @@ from orthokit._core.distributed import World
 from orthokit._core.errors import Diverged, InputError
 from orthokit._core.isolation import seeded
 from orthokit.config.options import Options
-from orthokit.data import Source, open_source
+from orthokit.data import Source, Split, open_source
 from orthokit.experiments import Candidate, Result, ResultCache, Settings, tune_and_repeat
 from orthokit.inference import CHECKPOINT
 from orthokit.training import Checkpointer, Plan, TrainResult, make_plan, read_checkpoint, run_experiment
@@ -42,17 +43,17 @@ class Study:
     choices: set[str] = field(default_factory=set)
     """What ``only`` could have named."""
 
-    def pick(self, smoke: Value, quick: Value, paper: Value) -> Value:
-        """Return the value for this scale. ``medium`` has that of ``quick``."""
-        return {"smoke": smoke, "paper": paper}.get(self.scale, quick)
+    def pick(self, smoke: Value, quick: Value, paper: Value, *, medium: Value | EllipsisType = ...) -> Value:
+        """Return the value for this scale. Unless it is given, ``medium`` has that of ``quick``."""
+        return (smoke, quick, quick if medium is ... else medium, paper)[SCALES.index(self.scale)]
 
-    def seeds(self, quick: int = 3, paper: int = 3) -> range:
+    def seeds(self, quick: int = 3, paper: int = 3, *, medium: int | EllipsisType = ...) -> range:
         """Return the seeds of each arm."""
-        return range(self.asked_seeds or self.pick(1, quick, paper))
+        return range(self.asked_seeds or self.pick(1, quick, paper, medium=medium))
 
-    def epochs(self, quick: int, paper: int) -> int:
+    def epochs(self, quick: int, paper: int, *, medium: int | EllipsisType = ...) -> int:
         """Return the epochs of each run."""
-        epochs = self.asked_epochs or self.pick(1, quick, paper)
+        epochs = self.asked_epochs or self.pick(1, quick, paper, medium=medium)
         self.depart(f"{epochs} of the paper's {paper} epochs.", epochs != paper)
         return epochs
 
@@ -101,7 +102,7 @@ class Study:
         if self.scale == "smoke":
             images, tested = 120, 60
         whole = make_plan(source, Options(**options, penalty="none", progress=self.progress), self.world)
-        plan = cut(whole, images, tested)
+        plan = subsample(whole, images, tested)
         self.depart(f"About {images or 0:,} training images.", len(plan.data.train) < len(whole.data.train))
         self.depart(f"About {tested or 0:,} test images.", len(plan.data.test) < len(whole.data.test))
         self.depart("Training is in mixed bfloat16 precision.", plan.config.precision == "bfloat16")
@@ -171,10 +172,13 @@ class Study:
         )
 
 
-def cut(plan: Plan, images: int | None, tested: int | None) -> Plan:
+def subsample(plan: Plan, images: int | None, tested: int | None) -> Plan:
     """Return the plan with about so many training images, and so many to validate and to test on."""
-    counts = {"train": images, "val": tested, "test": tested}
-    splits = {name: getattr(plan.data, name) for name, count in counts.items() if count}
+
+    def some(split: Split, count: int | None) -> Split:
+        return split.share(count / max(1, len(split))) if count else split
+
+    data = plan.data
     return plan.with_data(
-        **{name: split.share((counts[name] or 0) / max(1, len(split))) for name, split in splits.items()}
+        train=some(data.train, images), val=some(data.val, tested), test=some(data.test, tested)
     )

@@ -15,7 +15,7 @@ from orthokit._core.errors import InputError
 from orthokit.data import Part, PixelFormat, Source, natural_format, to_pixels
 from orthokit.experiments import Candidate, Result, Settings
 from orthokit.papers._findings import Findings, plot_histories
-from orthokit.papers._study import Study, cut
+from orthokit.papers._study import Study, subsample
 from orthokit.papers._sup_walsh_models import MODELS, mit_has_weights, papers_model
 from orthokit.training import Plan, TrainResult, train_model
 
@@ -64,7 +64,7 @@ def accuracy(study: Study) -> Findings:
         {"Test accuracy, last epoch": "last", "Epoch 1": "first", "Last training loss": "loss"}
     )
     medium = study.scale == "medium"
-    models = study.chosen(MODELS, None if medium else study.pick(["mlp"], ["mlp", "squeezenet", "mit"], None))
+    models = study.chosen(MODELS, study.pick(["mlp"], ["mlp", "squeezenet", "mit"], None, medium=None))
     pretrained = False
     if "mit" in models:
         try:
@@ -87,10 +87,10 @@ def accuracy(study: Study) -> Findings:
             is_cut = medium and name in _MEDIUM_IMAGES
             plan = _shortened(study, whole, name) if is_cut else whole
             starts = _starts(study, _CUT_STEPS if is_cut else _steps(study))
-            compared = list(starts)[:2] if medium and name != "mlp" else starts
+            compared = ["Default", "Sup-Walsh"] if medium and name != "mlp" else starts
             arms: dict[str, list[Candidate]] = {arm: [{}] for arm in compared}
             arms[_TUNED] = [{"rate": rate} for rate in _TUNED_RATES]
-            seeds = study.seeds(3 if medium and not is_cut else 2, 1)
+            seeds = study.seeds(2, 1, medium=2 if is_cut else 3)
             results = study.run_arms(arms, functools.partial(run, plan, name, starts), seeds)
             figures = _ACCURACIES[source.name][MODELS.index(name)]
             default, sup_walsh = figures[:2] if plan.config.epochs == 1 else figures[2:]
@@ -141,7 +141,7 @@ def embedding(study: Study) -> Findings:
 
 
 def _steps(study: Study) -> int:
-    return 500 if study.scale == "medium" else study.pick(3, 300, 600)
+    return study.pick(3, 300, 600, medium=500)
 
 
 def _plan(study: Study, source: Source) -> Plan:
@@ -154,11 +154,8 @@ def _plan(study: Study, source: Source) -> Plan:
         for name, part in source.parts.items()
     }
     source = dataclasses.replace(source, parts=parts, white=None)
-    if study.scale == "medium":
-        plan = study.plan(source, None, epochs=study.epochs(1, 10), **_RECIPE)
-    else:
-        sizes = study.pick(None, 1000, None), study.pick(None, 500, None)
-        plan = study.plan(source, *sizes, epochs=study.epochs(10, 10), **_RECIPE)
+    sizes = (1000, 500) if study.scale == "quick" else (None, None)
+    plan = study.plan(source, *sizes, epochs=study.epochs(10, 10, medium=1), **_RECIPE)
     std = 1 if source.name == "cifar10" else 1 / 255
     return dataclasses.replace(plan, backbone=plan.backbone._replace(normalisation=([0.0], [std])))
 
@@ -167,7 +164,7 @@ def _shortened(study: Study, plan: Plan, name: str) -> Plan:
     images = _MEDIUM_IMAGES[name]
     study.depart(f"{name} has an epoch of about {images:,} images, after {_CUT_STEPS} Sup-Walsh steps.")
     study.depart("The models with a short epoch have 500 test images.")
-    return cut(plan, images, 500)
+    return subsample(plan, images, 500)
 
 
 def _run(study: Study, plan: Plan, key: list[Any], start: Start, figures: Result | None = None) -> Result:

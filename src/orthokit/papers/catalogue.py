@@ -29,7 +29,7 @@ EXPERIMENTS = {
         medium_minutes=52,
     ),
     "ocl-beta": Experiment(
-        "_ocl.beta", "β = 0.9 is the best mix of the two losses", _OCL_SETS, 6, "192 runs of 200 epochs"
+        "_ocl.beta", "β = 0.9 is the best mix of the two losses", _OCL_SETS, 13, "192 runs of 200 epochs"
     ),
     "ocl-latents": Experiment(
         "_ocl.latents", "The latents of noisy sinusoids can be read", (), 1, "12 runs of 200 epochs"
@@ -38,7 +38,7 @@ EXPERIMENTS = {
         "_ocl.ensemble",
         "Networks can each learn a slice of the code",
         ("cifar10",),
-        8,
+        12,
         "24 runs of 30 epochs",
     ),
     "ocnn-accuracy": Experiment(
@@ -53,39 +53,39 @@ EXPERIMENTS = {
         "_ocnn_uses.spectrum",
         "They flatten spectra and cut redundancy",
         ("cifar10",),
-        4,
+        8,
         "14 runs of 200 epochs",
     ),
     "ocnn-inpainting": Experiment(
         "_inpainting.inpainting",
         "They improve a deep image prior",
         ("photos",),
-        1,
+        2,
         "13 fits a photo, of 5,000 steps",
     ),
     "ocnn-attack": Experiment(
         "_ocnn_uses.attack",
         "They resist a black-box attack for longer",
         ("cifar10",),
-        5,
+        10,
         "14 runs of 200 epochs",
     ),
     "ocnn-retrieval": Experiment(
         "_ocnn_uses.retrieval",
         "Their features retrieve unseen classes better",
         ("omniglot", "images"),
-        3,
+        5,
         "14 runs of 200 epochs",
     ),
     "ocnn-dissection": Experiment(
         "_ocnn_uses.dissection",
         "They give more concept detectors",
         ("cifar10", "images", "concepts"),
-        4,
+        7,
         "14 runs of 200 epochs",
     ),
     "ocnn-gan": Experiment(
-        "_gan.gan", "They make a GAN better, sooner", ("cifar10",), 3, "11 runs of 50,000 steps"
+        "_gan.gan", "They make a GAN better, sooner", ("cifar10",), 5, "11 runs of 50,000 steps"
     ),
     "sup-walsh-accuracy": Experiment(
         "_sup_walsh.accuracy",

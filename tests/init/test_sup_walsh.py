@@ -58,7 +58,7 @@ def test_tsne_serves_few_and_many_classes(digits, classes):
     assert model[1].weight.isfinite().all()
 
 
-@pytest.mark.filterwarnings("ignore")
+@pytest.mark.filterwarnings("ignore", "error:compatibility_layout")
 @pytest.mark.parametrize(
     ("projection", "classes", "steps", "rows"),
     [

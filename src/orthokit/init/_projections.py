@@ -1,5 +1,6 @@
 """The support network's inputs: for each step, one sample of each class, projected."""
 
+import warnings
 from collections.abc import Iterator
 from typing import Literal
 
@@ -59,6 +60,8 @@ def _umap(points: Tensor) -> Tensor:
     seed = int(torch.randint(2**31, ()))
     model = umap.UMAP(min(15, len(points) - 1), init="random", random_state=seed, n_jobs=1)
     try:
-        return torch.from_numpy(model.fit_transform(points.cpu().numpy()))
+        with warnings.catch_warnings():  # UMAP 0.6 would announce its next default layout at every step.
+            warnings.filterwarnings("ignore", "compatibility_layout", FutureWarning)
+            return torch.from_numpy(model.fit_transform(points.cpu().numpy()))
     finally:
         torch.set_num_threads(threads)  # Numba starts by setting OpenMP's count, which is torch's too.

@@ -93,9 +93,8 @@ def commands():
                     choices
                 )
                 rows.append(f"| `{argument.name}` | {shown} | {meaning} |")
-        summary = app[name].default_command.__doc__.partition("\n")[0]
-        shared = " It also takes the options of `train`, other than `--head`, `--penalty` and `--init`."
-        parts += [f"## orthokit {name}", summary + shared * (name == "compare"), "\n".join(rows)]
+        summary = app[name].default_command.__doc__.partition("Args:")[0]
+        parts += [f"## orthokit {name}", " ".join(summary.split()), "\n".join(rows)]
     return "\n\n".join(parts) + "\n"
 
 

@@ -159,6 +159,8 @@ def compare(
 ) -> None:
     """Find out whether each method helps on your data, against an equally tuned baseline.
 
+    It takes the options of train, but each arm sets `--head`, `--penalty`, `--init` and their settings.
+
     Args:
         data: As for train.
         seeds: Runs of each arm after its search.

@@ -53,10 +53,6 @@ class FeatureBank:
         )
         keys, order = columns["keys"].sort(stable=True)
         last = keys.unique_consecutive(return_counts=True)[1].cumsum(0) - 1
-        return _rows(classes, columns, order[last])
-
-
-def _rows(classes: list[str], columns: dict[str, Tensor], rows: Tensor) -> FeatureBank:
-    columns = {name: column[rows] for name, column in columns.items()}
-    present, columns["labels"] = columns["labels"].unique(return_inverse=True)
-    return FeatureBank([classes[number] for number in present.tolist()], **columns)
+        columns = {name: column[order[last]] for name, column in columns.items()}
+        present, columns["labels"] = columns["labels"].unique(return_inverse=True)
+        return FeatureBank([classes[number] for number in present.tolist()], **columns)

@@ -190,9 +190,8 @@ def _learnt(split: Split, source: Source, seen: Seen) -> Tensor:
 
 
 def _train_further(plan: Plan, file: ModelFile) -> TrainResult:
-    model = file.build(
-        plan.user.model
-    )  # Even if it must grow: this checks that a user's network is the same.
+    # Built even if it must grow, as that checks that a user's network is the same.
+    model = file.build(plan.user.model)
     new, old = plan.config.spec.architecture, file.spec.architecture
     if new != dataclasses.replace(old, input_shape=new.input_shape):
         model = _grown(plan, file)

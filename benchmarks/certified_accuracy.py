@@ -17,6 +17,7 @@ from fractions import Fraction
 from pathlib import Path
 
 import torch
+from protocol import tensors
 from timing import hardware, header, row
 from torch import nn
 from torch.nn.utils import parametrize
@@ -38,11 +39,6 @@ CPU = torch.device("cpu")
 ATTACKED, HELD_OUT = 200, 5000
 SECONDS_AN_EPOCH = 10  # Roughly, as the recipe's defaults follow the epochs.
 FIRST_LRS = {"Adam": 0.016, "Muon": 0.12}
-
-
-def tensors(source, split):
-    part = source.parts[split]
-    return torch.tensor(part.images).view(*part.images.shape[:3], -1), torch.tensor(part.labels).long()
 
 
 def train(source, data, radius, options):

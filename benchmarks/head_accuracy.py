@@ -18,8 +18,9 @@ FOR_WRONG_LABELS = [{"beta": 1.0}, {"beta": 1.0, "weight_decay": 0.6}]
 def main():
     arguments = parser(__doc__)
     arguments.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
+    arguments.add_argument("--defaults", action="store_true", help="train's own recipe, with no head tuned")
     arguments = arguments.parse_args()
-    study = Study(arguments.log)
+    study = Study(arguments.log, protocol={}) if arguments.defaults else Study(arguments.log)
     print(hardware())
     for data in arguments.data:
         header(
@@ -34,8 +35,9 @@ def main():
         )
         for name in arguments.tasks:
             task = TASKS[name]
-            best, linear = study.tuned(data, LINEAR, head="linear", **task)
-            ours, code = study.tuned(data, FOR_WRONG_LABELS if "noise" in task else [{}], head="code", **task)
+            best, linear = study.tuned(data, [{}] if arguments.defaults else LINEAR, head="linear", **task)
+            is_tuned = "noise" in task and not arguments.defaults
+            ours, code = study.tuned(data, FOR_WRONG_LABELS if is_tuned else [{}], head="code", **task)
             cells = [
                 (f"{mean(linear, figure):.2f}", f"{mean(code, figure):.2f}", paired(code, linear, figure))
                 for figure in ("accuracy", "calibration")

@@ -36,6 +36,12 @@ def parser(description):
     return arguments
 
 
+def tensors(source, split):
+    """Return a split's pixels, with the channels last, and its labels."""
+    part = source.parts[split]
+    return torch.tensor(part.images).view(*part.images.shape[:3], -1), torch.tensor(part.labels).long()
+
+
 @functools.lru_cache(maxsize=2)
 def reduced(data, count=10_000, noise=0.0, imbalance=1):
     """Return a source with fewer training images, some label noise, or a long tail."""
@@ -55,14 +61,14 @@ def reduced(data, count=10_000, noise=0.0, imbalance=1):
 class Study:
     """Runs experiments, and saves each as it ends so that a study can be stopped and continued."""
 
-    def __init__(self, log, networks=None):
+    def __init__(self, log, networks=None, protocol=_PROTOCOL):
         log.parent.mkdir(parents=True, exist_ok=True)
-        self.world, self.networks = World(choose_device("auto")), networks or {}
+        self.world, self.networks, self.protocol = World(choose_device("auto")), networks or {}, protocol
         self.cache = ResultCache(log, self.world)
 
     def run(self, data, *, split="test", count=10_000, noise=0.0, imbalance=1, **settings):
         """Return one run's metrics on one split."""
-        settings = _PROTOCOL | settings
+        settings = self.protocol | settings
         key = [Path(data).stem, split, count, noise, imbalance, settings]
         return self.cache.get(
             key, lambda: self._train(reduced(data, count, noise, imbalance), split, settings)
@@ -80,7 +86,7 @@ class Study:
         return tune_and_repeat({"": candidates}, run, SEEDS)[""]
 
     def _train(self, source, split, settings):
-        own = self.networks.get(settings["model"])
+        own = self.networks.get(settings.get("model"))
         options = Options(**settings | ({"model": "ocl"} if own else {}), progress=False)
         plan = make_plan(source, options, self.world)
         # With no validation images the loop keeps its last epoch, and tests on the split given.

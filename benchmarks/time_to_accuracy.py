@@ -16,7 +16,7 @@ from contextlib import chdir, redirect_stdout
 from pathlib import Path
 
 import torch
-from protocol import SEEDS
+from protocol import SEEDS, tensors
 from timing import hardware, header, process, row, seconds
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -52,11 +52,6 @@ def ours(source, **options):
     if DEVICE.type == "cuda":
         run_experiment(plan.with_options(epochs=1))
     return lambda seed: run_experiment(plan.with_options(seed=seed)).metrics["test_accuracy"]
-
-
-def tensors(source, split):
-    part = source.parts[split]
-    return torch.tensor(part.images).view(*part.images.shape[:3], -1), torch.tensor(part.labels).long()
 
 
 @torch.no_grad()

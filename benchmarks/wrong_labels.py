@@ -6,6 +6,8 @@ no others. The test labels are clean.
 """
 
 import dataclasses
+import functools
+from contextlib import nullcontext
 from unittest import mock
 
 import numpy as np
@@ -13,7 +15,6 @@ from protocol import SEEDS, Study, mean, paired, parser
 from timing import hardware, header, row
 
 from orthokit import analysis, heads
-from orthokit._core.registry import HEADS
 from orthokit.config.options import Options
 from orthokit.data import Part, open_source
 from orthokit.experiments import tune_and_repeat
@@ -28,23 +29,20 @@ ARMS = {
 TOP = 500
 
 
-class GeneralisedKind(type(heads.head_kind("linear"))):
+def generalised_cross_entropy(q, scores, labels):
     """The loss (1 - p^q) / q of Zhang and Sabuncu, NeurIPS 2018."""
-
-    q = 0.7
-
-    def criterion(self, model, counts, options):
-        def loss(scores, labels):
-            logs = scores.float().log_softmax(1).gather(1, labels[:, None])
-            return -(self.q * logs).expm1().mean() / self.q
-
-        return loss
+    logs = scores.float().log_softmax(1).gather(1, labels[:, None])
+    return -(q * logs).expm1().mean() / q
 
 
 def train(plan, wrong, q=None, **settings):
     """Return a run's figures, with the precision of the suspects that inspect would list."""
-    plan, GeneralisedKind.q = plan.with_options(**settings), q
-    with mock.patch.dict(HEADS, {"linear": f"{__name__}:GeneralisedKind"} if q else {}):
+    plan, loss = plan.with_options(**settings), functools.partial(generalised_cross_entropy, q)
+    with (
+        mock.patch.object(type(heads.head_kind("linear")), "criterion", return_value=loss)
+        if q
+        else nullcontext()
+    ):
         result = run_experiment(plan)
     wrong = wrong[plan.data.train.origins.astype(int)]
     suspects = wrong[
@@ -93,7 +91,7 @@ def main():
             row(f"{wrong.mean():.0%}", arm, settings, f"{mean(runs):.2f}", gap, *figures)
         print(
             "Code head less generalised cross-entropy:",
-            paired(*(results[arm].runs for arm in list(ARMS)[:0:-1])),
+            paired(results["Code head"].runs, results["Generalised cross-entropy"].runs),
         )
 
 

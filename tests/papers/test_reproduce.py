@@ -83,3 +83,8 @@ def test_each_of_sup_walshs_models_takes_its_input(name):
 def test_psnr_counts_only_the_chosen_pixels():
     image = torch.tensor([[[0.1, 0.9]]])
     assert psnr(image, 0 * image, torch.tensor([[True, False]])) == pytest.approx(20 * np.log10(1 / 0.1))
+
+
+def test_ones_own_images_are_refused_where_they_would_go_unread(tmp_path):
+    with pytest.raises(ok.InputError, match="ocnn-inpainting reads: photos"):
+        ok.reproduce("ocnn-inpainting", "smoke", data={"images": tmp_path}, out=tmp_path)

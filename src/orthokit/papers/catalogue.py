@@ -18,6 +18,7 @@ class Experiment(NamedTuple):
 
 
 _OCL_SETS = ("mnist", "fashion-mnist", "cifar10", "svhn")
+SETS = (*_OCL_SETS, "cifar100", "omniglot")
 
 EXPERIMENTS = {
     "ocl-accuracy": Experiment(

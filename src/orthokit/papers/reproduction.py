@@ -15,7 +15,7 @@ from orthokit._core.tables import Table
 from orthokit.experiments import ResultCache
 from orthokit.papers._findings import Findings
 from orthokit.papers._study import SCALES, Study
-from orthokit.papers.catalogue import EXPERIMENTS
+from orthokit.papers.catalogue import EXPERIMENTS, SETS
 from orthokit.report import png
 from orthokit.runs import claim
 
@@ -84,8 +84,9 @@ def _check(experiment: str, scale: str, places: Mapping[str, str], *counts: int 
         others = ", ".join(name for name, one in EXPERIMENTS.items() if one.medium_minutes)
         raise InputError(f"{experiment} has no medium scale. These have: {others}.")
     read = ", ".join(EXPERIMENTS[experiment].data) or "none"
-    for name in places.keys() - {name for one in EXPERIMENTS.values() for name in one.data}:
-        raise InputError(f"--data {name} is unknown. {experiment} reads: {read}.")
+    # A copy of a set may be given to any experiment. One's own images must not go unread.
+    for name in places.keys() - {*EXPERIMENTS[experiment].data, *SETS}:
+        raise InputError(f"--data {name} is unknown here. {experiment} reads: {read}.")
 
 
 def _notes(study: Study, findings: Findings) -> list[str]:

@@ -12,7 +12,7 @@ _ERROR_RATE = 0.05
 
 
 class Difference(NamedTuple):
-    """A mean difference, and half the width of its interval."""
+    """A mean difference, and half the width of its interval. It also has a ``verdict``."""
 
     mean: float
     reach: float
@@ -31,7 +31,8 @@ def paired_difference(scores: ArrayLike, baseline: ArrayLike, comparisons: int =
 
     The intervals of all ``comparisons`` hold together 95% of the time (Bonferroni). Given each image's
     score, the interval allows for the luck of the test images as well as that of the seeds. One seed gives no
-    interval (an infinite ``reach``), and nor do a few that all gain exactly the same.
+    interval (an infinite ``reach``), and nor do seeds that all gain exactly the same, unless there are
+    enough for a sign test: six, for one comparison.
 
     >>> difference = paired_difference([91.0, 92.2, 91.4], [90.0, 91.0, 90.6])
     >>> str(difference), difference.verdict
